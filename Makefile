@@ -1,0 +1,34 @@
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+INSTALL = .venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
+
+.PHONY: run test lint lock
+
+run: .venv/.installed
+	.venv/bin/dvc repro --quiet sample-data
+	.venv/bin/tuneloop run summarize
+
+test: .venv/.installed-dev
+	.venv/bin/pytest
+
+lint: .venv/.installed-dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+# Pins what .venv holds now.
+lock: .venv/.installed-dev
+	.venv/bin/python -m pip freeze --exclude-editable | sed 's/+.*//' > requirements.lock
+
+.venv/bin/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name one with PYTHON=.")'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml requirements.lock | .venv/bin/python
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.installed-dev: pyproject.toml requirements.lock | .venv/bin/python
+	$(INSTALL) --editable '.[dev]'
+	@touch $@ .venv/.installed

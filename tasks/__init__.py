@@ -1,0 +1,1 @@
+"""Prefect tasks: cache and retry policy around one call each."""

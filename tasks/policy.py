@@ -1,0 +1,27 @@
+"""What is tried again, and when."""
+
+import logging
+from typing import Any
+
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import State, TaskRun
+
+from tuneloop.errors import TransientError
+
+log = logging.getLogger(__name__)
+
+DELAYS: list[float] = [2, 10, 30]
+
+
+def may_pass(task: Any, task_run: TaskRun, state: State[Any]) -> bool:
+    """Bad params, bad data and faults in code would only fail again."""
+    error = state.data
+    if not isinstance(error, TransientError | OSError) or isinstance(error, PermissionError):
+        return False
+    if task_run.run_count <= len(DELAYS):
+        log.warning("%s\nTrying %s again in %g s.", error, task.name, DELAYS[task_run.run_count - 1])
+    return True
+
+
+RETRIED: dict[str, Any] = {"retries": len(DELAYS), "retry_delay_seconds": DELAYS, "retry_condition_fn": may_pass}
+UNCACHED: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False}

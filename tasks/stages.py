@@ -1,0 +1,67 @@
+"""The stages as tasks."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from prefect import task
+
+from tuneloop.cache.store import Output, Work
+from tuneloop.project import Project
+from tuneloop.stages import evaluate as evaluating
+from tuneloop.stages import prepare as preparing
+from tuneloop.stages import register as registering
+from tuneloop.stages import train as training
+from tuneloop.stages.announce import announce
+from tuneloop.stages.result import Result
+from tuneloop.stages.run import PipelineRun
+from tuneloop.tasks.policy import RETRIED, UNCACHED
+from tuneloop.versioning import commit, dvc_file
+
+log = logging.getLogger(__name__)
+
+
+@task(**RETRIED, **UNCACHED)
+def resolve(project: Project, name: str, overrides: Sequence[str], force: bool, promote: bool) -> PipelineRun:
+    return PipelineRun(project, name, overrides, force, promote)
+
+
+def prepare(run: PipelineRun) -> Output:
+    return _cached(run, preparing.plan(run))
+
+
+def train(run: PipelineRun, data: Output) -> Output:
+    return _cached(run, training.plan(run, data))
+
+
+def evaluate(run: PipelineRun, data: Output, model: Output) -> Output:
+    return _cached(run, evaluating.plan(run, data, model))
+
+
+@task(**RETRIED, **UNCACHED)
+def register(run: PipelineRun, data: Output, model: Output, scores: Output) -> Result:
+    """Never cached here: only the registry knows whether there is anything to do."""
+    return registering.register(run, data, model, scores)
+
+
+@task(**RETRIED, **UNCACHED)
+def record_in_dvc(run: PipelineRun) -> None:
+    if not run.is_current():
+        log.warning("Params or data changed during this run, so dvc.lock is left as it was.")
+        return
+    if dvc_file.sync(run.project):
+        log.info("dvc.yaml now follows params.yaml.")
+    commit.commit(run.project, run.name)
+
+
+@task(**RETRIED, cache_key_fn=lambda _, given: given["work"].fingerprint, persist_result=True, result_serializer="json")
+def build(run: PipelineRun, work: Work) -> bool:
+    return run.store.get(work, run.force).ran
+
+
+def _cached(run: PipelineRun, work: Work) -> Output:
+    """The fingerprint is the cache key, but a hit counts only while the output is whole."""
+    needed = run.force or not run.store.has(work)
+    storage = run.project.state / "prefect" / "results"
+    ran = build.with_options(name=work.stage, refresh_cache=needed, result_storage=storage)(run, work)
+    return announce(run.name, replace(run.store.get(work), ran=needed and ran))

@@ -1,0 +1,21 @@
+"""Retrain language models, and promote only the ones that are measurably better.
+
+The public Python API is `tuneloop.flows` and the exceptions in `tuneloop.errors`.
+"""
+
+import os
+
+__version__ = "0.1.0"
+
+# These libraries read their switches when they are imported, so the switches are set before any can be.
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "DVC_NO_ANALYTICS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+}
+for _name, _value in NO_TELEMETRY.items():
+    os.environ.setdefault(_name, _value)

@@ -1,0 +1,3 @@
+from tuneloop.cli import main
+
+main(prog_name="tuneloop")

@@ -1,0 +1,85 @@
+"""Pins down the pretrained model that a pipeline starts from, without loading it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from tuneloop import hub
+from tuneloop.cache.digests import Checksums, digest
+from tuneloop.config.schema import ModelParams
+from tuneloop.errors import ParamsError, suggest
+from tuneloop.project import Project
+
+
+class Pretrained(BaseModel):
+    """What `from_pretrained` needs to load exactly one model."""
+
+    location: str
+    commit: str | None = None
+    overrides: dict[str, Any] = {}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"revision": self.commit, "trust_remote_code": False}
+
+
+class Base(Pretrained):
+    revision: str
+    """The Hub commit, or the hash of a folder's files."""
+
+    config: dict[str, Any]
+
+    @property
+    def identity(self) -> tuple[str, dict[str, Any]]:
+        return self.revision, self.overrides
+
+    @property
+    def encoder_decoder(self) -> bool:
+        return bool(self.config.get("is_encoder_decoder"))
+
+    @property
+    def overflows_in_fp16(self) -> bool:
+        return "t5" in self.config.get("model_type", "")
+
+    @property
+    def context(self) -> int | None:
+        """How many positions the model has, if it has a limit."""
+        return self.config.get("max_position_embeddings") or (
+            None if "relative_attention_num_buckets" in self.config else self.config.get("n_positions")
+        )
+
+
+def resolve(project: Project, params: ModelParams) -> Base:
+    folder = project.path(params.name)
+    if folder.is_dir():
+        location, commit, config_file = str(folder), None, folder / "config.json"
+        if not config_file.is_file():
+            raise ParamsError(f"model.name: {folder} has no config.json. Name a `save_pretrained` folder.")
+        if params.revision:
+            raise ParamsError(f"model.revision applies to Hub models, and {params.name} is a folder.")
+        files = sorted(file for file in folder.iterdir() if file.is_file() and file.name[0] != ".")
+        checksums = Checksums(project.state).of(files)
+        revision = digest(dict(zip((file.name for file in files), checksums, strict=True)))
+    else:
+        commit, config_file = hub.model_config(params.name, params.revision)
+        location, revision = params.name, commit
+    config = _read_config(config_file)
+    for key in params.config:
+        if key not in config:
+            raise ParamsError(f"model.config.{key}: the model's config.json has no such key. {suggest(key, config)}")
+    return Base(
+        location=location,
+        commit=commit,
+        overrides=params.config,
+        revision=revision,
+        config=config | params.config,
+    )
+
+
+def _read_config(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except ValueError as error:
+        raise ParamsError(f"model.name: {file} is not valid JSON ({error}). Save the model again.") from error

@@ -1,0 +1,1 @@
+"""Fingerprints, and the store of stage outputs that they name."""

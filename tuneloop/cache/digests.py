@@ -1,0 +1,49 @@
+"""Hashes of values and of files' contents."""
+
+import hashlib
+import json
+import sqlite3
+import time
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+
+from pydantic_core import to_jsonable_python
+
+SETTLED_NS = 2_000_000_000
+
+
+def digest(value: object) -> str:
+    """The hash of a JSON-like value, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(to_jsonable_python(value), sort_keys=True).encode()).hexdigest()
+
+
+class Checksums:
+    """SHA-256 of files, remembered so that gigabytes of unchanged weights are read only once.
+
+    A memory holds while the inode, size, and modification and change times do. No program can set a change
+    time back. A file changed within the clock's resolution of now is not remembered, as a second write
+    could go unseen.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.database = folder / "checksums-1.db"
+
+    def of(self, files: Iterable[Path]) -> list[str]:
+        with closing(sqlite3.connect(self.database, timeout=60, isolation_level=None)) as memory:
+            memory.execute("PRAGMA synchronous = OFF")
+            memory.execute("CREATE TABLE IF NOT EXISTS files (path BLOB PRIMARY KEY, stamp TEXT, sha TEXT)")
+            return [self._checksum(file, memory) for file in files]
+
+    @staticmethod
+    def _checksum(file: Path, memory: sqlite3.Connection) -> str:
+        stat = file.stat()
+        key = (bytes(file), f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}")
+        if known := memory.execute("SELECT sha FROM files WHERE path = ? AND stamp = ?", key).fetchone():
+            return str(known[0])
+        settled = time.time_ns() - stat.st_ctime_ns > SETTLED_NS
+        with file.open("rb") as stream:
+            checksum = hashlib.file_digest(stream, "sha256").hexdigest()
+        if settled:
+            memory.execute("REPLACE INTO files VALUES (?, ?, ?)", (*key, checksum))
+        return checksum

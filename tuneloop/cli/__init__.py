@@ -1,0 +1,26 @@
+"""The `tuneloop` command. Each subcommand imports what it needs when it runs, which keeps `--help` quick."""
+
+import click
+
+from tuneloop import __version__
+from tuneloop.cli import pipelines, projects, registry, scoring
+from tuneloop.cli.output import Commands
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__)
+def main() -> None:
+    """Retrain language models, and promote only the ones that are measurably better."""
+
+
+for _command in (
+    projects.init,
+    pipelines.run,
+    pipelines.stage,
+    registry.models,
+    registry.generate,
+    scoring.score,
+    projects.sync,
+    projects.sample,
+):
+    main.add_command(_command)

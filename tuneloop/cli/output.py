@@ -1,0 +1,72 @@
+"""What every command shares: results on stdout, all else on stderr, and short errors."""
+
+import json
+import logging
+import os
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+import click
+from pydantic_core import to_jsonable_python
+from rich.console import Console
+
+from tuneloop.console import LogHandler
+from tuneloop.errors import TuneloopError
+
+log = logging.getLogger("tuneloop")
+
+INTERRUPTED = 130
+QUIET_LIBRARIES = {
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    # Tasks retry with their own back-off. MLflow's default would add minutes to each try.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+    "MLFLOW_LOGGING_LEVEL": "WARNING",
+    # Prefect's log still reaches its server.
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
+}
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        for name, value in QUIET_LIBRARIES.items():
+            os.environ.setdefault(name, value)
+        log.handlers, log.propagate = [LogHandler()], False
+        log.setLevel(logging.INFO)
+        ctx.obj = Console(file=sys.stdout, markup=False, highlight=False, emoji=False)
+        try:
+            # Whatever a library prints must not end up in the JSON.
+            with redirect_stdout(sys.stderr if not {"-h", "--help"} & set(ctx.args) else sys.stdout):
+                return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (TuneloopError, OSError) as error:
+            log.error("%s", error)
+            ctx.exit(exit_code(error))
+        except KeyboardInterrupt:
+            log.error("Interrupted. The same command goes on from where this one stopped.")
+            ctx.exit(INTERRUPTED)
+
+
+def exit_code(error: Exception) -> int:
+    return error.exit_code if isinstance(error, TuneloopError) else 1
+
+
+def stdout() -> Console:
+    console: Console = click.get_current_context().obj
+    return console
+
+
+def say(text: str = "", style: str | None = None) -> None:
+    """A line that is never wrapped, so that it can be copied."""
+    stdout().print(text, style=style, soft_wrap=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(to_jsonable_python(value), indent=2), file=stdout().file, flush=True)

@@ -1,0 +1,90 @@
+"""`run` and `stage`."""
+
+import logging
+import os
+from typing import TYPE_CHECKING
+
+import click
+
+from tuneloop.cli.output import exit_code, json_option, print_json
+from tuneloop.console import redact
+from tuneloop.errors import TuneloopError
+from tuneloop.project import Project
+
+if TYPE_CHECKING:
+    from tuneloop.stages.result import Result
+
+log = logging.getLogger(__name__)
+
+NOT_PROMOTED = 3
+
+
+@click.command()
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+@click.option("-S", "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a param: train.steps=5.")
+@click.option("--force", is_flag=True, help="Do the work again, even where it is cached.")
+@click.option("--promote/--no-promote", default=True, help="With --no-promote, no alias moves.")
+@click.option("--require-promotion", is_flag=True, help="Exit with 3 unless every model passes its gate.")
+@json_option
+def run(
+    names: tuple[str, ...],
+    overrides: tuple[str, ...],
+    force: bool,
+    promote: bool,
+    require_promotion: bool,
+    as_json: bool,
+) -> None:
+    """Retrain pipelines, by default all, doing only the work that is not done."""
+    from tuneloop.config.params import Params
+
+    project = Project.find()
+    params = Params.read(project.params_file)
+    selected = list(dict.fromkeys(names or params.names))
+    for name in selected:
+        params.pipeline(name, overrides)
+
+    os.environ.setdefault("PREFECT_HOME", str(project.state / "prefect"))
+    from tuneloop.cli.tables import show_result
+    from tuneloop.flows import retrain, session
+
+    outcomes: dict[str, Result | dict[str, str]] = {}
+    statuses = []
+    with session(project.root):
+        for name in selected:
+            try:
+                result = retrain(name, project=project.root, overrides=overrides, force=force, promote=promote)
+            except (TuneloopError, OSError) as error:
+                # One pipeline's fault is no reason to leave the others stale.
+                log.error("%s: %s", name, error)
+                outcomes[name] = {"error": redact(str(error))}
+                statuses.append(exit_code(error))
+                continue
+            outcomes[name] = result
+            show_result(result, aside=as_json)
+            if require_promotion and result.verdict not in ("promoted", "withheld"):
+                statuses.append(NOT_PROMOTED)
+    if as_json:
+        print_json(outcomes)
+    click.get_current_context().exit(min(statuses, default=0))
+
+
+@click.command()
+@click.argument("stage", type=click.Choice(["prepare", "train", "evaluate", "register"]))
+@click.argument("name")
+@json_option
+def stage(stage: str, name: str, as_json: bool) -> None:
+    """Run one stage, and any before it that it lacks, with no Prefect server."""
+    from tuneloop.stages.direct import run_until
+    from tuneloop.versioning import dvc_file
+
+    project = Project.find()
+    if "DVC_STAGE" in os.environ:
+        dvc_file.check(project)
+    outputs, result = run_until(project, name, stage)
+    if result:
+        from tuneloop.cli.tables import show_result
+
+        show_result(result, aside=as_json)
+    if as_json:
+        stages = {output.manifest.stage: "ran" if output.ran else "cached" for output in outputs}
+        print_json({name: result or {"stages": stages}})

@@ -1,0 +1,53 @@
+"""`init`, `sync` and `sample`."""
+
+import shlex
+from pathlib import Path
+
+import click
+
+from tuneloop.cli.output import say
+from tuneloop.project import Project
+from tuneloop.recipes import RECIPES
+from tuneloop.scaffold import presets
+
+
+@click.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path), metavar="DIR")
+@click.option("--recipe", help=f"The training method: {', '.join(RECIPES)}.")
+@click.option("--model", help="A Hub id or a folder.")
+@click.option("--data", help="A file, folder, glob or Hub dataset.")
+@click.option("--name", help="The pipeline's and the registered model's name. Default: the preset's, or DIR's.")
+@click.option("--preset", help=f"Start from a ready-made setting: {', '.join(presets.names())}.")
+def init(
+    folder: Path, recipe: str | None, model: str | None, data: str | None, name: str | None, preset: str | None
+) -> None:
+    """Create a project, with git, DVC and commented params."""
+    from tuneloop.scaffold.project import create
+
+    if not preset and not (recipe and model and data):
+        raise click.UsageError("Give --recipe, --model and --data; or a --preset, such as summarize.")
+    name = create(folder, preset=preset, recipe=recipe, model=model, data=data, name=name)
+    say(f"Created the pipeline {name} in {folder / 'params.yaml'}. Next:")
+    say(f"  cd {shlex.quote(str(folder))} && tuneloop run")
+
+
+@click.command()
+@click.option("--check", is_flag=True, help="Fail if dvc.yaml is out of date, and leave it as it is.")
+def sync(check: bool) -> None:
+    """Rewrite dvc.yaml's stages from params.yaml."""
+    from tuneloop.versioning import dvc_file
+
+    if check:
+        dvc_file.check(Project.find())
+    else:
+        say("dvc.yaml now follows params.yaml." if dvc_file.sync(Project.find()) else "dvc.yaml is up to date.")
+
+
+@click.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path), metavar="DIR")
+def sample(folder: Path) -> None:
+    """Write synthetic sample data. A file that is already there is kept."""
+    from tuneloop.scaffold.samples import SAMPLES, write
+
+    for name in SAMPLES:
+        say(f"Wrote {folder / name}." if write(folder / name) else f"Kept {folder / name}.")

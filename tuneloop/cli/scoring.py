@@ -1,0 +1,43 @@
+"""`score`."""
+
+from pathlib import Path
+
+import click
+
+from tuneloop.cli.output import json_option, print_json, say
+from tuneloop.data.formats import open_text
+from tuneloop.errors import DataError
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.command()
+@click.argument("predictions", type=FILE)
+@click.argument("references", type=FILE)
+@json_option
+def score(predictions: Path, references: Path, as_json: bool) -> None:
+    """ROUGE, from 0 to 100, for two files with one text a line."""
+    answers, expected = _lines(predictions), _lines(references)
+    # Blank lines after the last text of either file are no rows. Any other is an empty text, and scores 0.
+    rows = max((at for lines in (answers, expected) for at, line in enumerate(lines, 1) if line.strip()), default=0)
+    answers, expected = answers[:rows], expected[:rows]
+    if len(answers) != len(expected):
+        raise DataError(
+            f"{predictions} has {len(answers)} lines and {references} has {len(expected)}. Give each prediction "
+            "and its reference the same line."
+        )
+    if not answers:
+        raise DataError(f"{predictions} and {references} are empty.")
+
+    from tuneloop.evaluation.metrics.rouge_metric import Rouge
+
+    scores = Rouge().compute(predictions=answers, references=expected)
+    if as_json:
+        print_json(scores)
+    else:
+        say("\n".join(f"{name:<10} {value:6.2f}" for name, value in scores.items()))
+
+
+def _lines(path: Path) -> list[str]:
+    with open_text(path, str(path)) as text:
+        return [line.removesuffix("\n") for line in text]

@@ -1,0 +1,68 @@
+"""Results, laid out for people."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.table import Table
+
+from tuneloop.cli.output import stdout
+from tuneloop.console import inert, stderr
+from tuneloop.registry.verdict import REPORT
+from tuneloop.stages.result import Result
+
+if TYPE_CHECKING:
+    from tuneloop.registry.versions import Version
+
+STYLES = {"promoted": "bold green", "rejected": "bold red"}
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(first, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for header in others:
+        table.add_column(header, justify="right", no_wrap=True)
+    return table
+
+
+def show_result(result: Result, aside: bool) -> None:
+    console = stderr if aside else stdout()
+    table = _table("metric", "candidate", "baseline", "gain", "90% interval")
+    for name, row in result.comparisons.items():
+        cells = (
+            f"{row.candidate:.4g}",
+            f"{row.baseline:.4g}",
+            f"{row.gain:+.3g}",
+            f"{row.low:+.3g} to {row.high:+.3g}",
+        )
+        table.add_row(name, *cells, style="bold" if name == result.metric else None)
+    repeated = " (as judged before)" if result.stages["register"] == "cached" else ""
+    console.print(f"\n{result.name} version {result.version} against {result.against}\n", style="bold")
+    console.print(table)
+    console.print(f"\n{result.verdict.capitalize()}{repeated}.", style=STYLES.get(result.verdict, "bold yellow"))
+    champion = f"Version {result.champion} is the champion." if result.champion else "There is no champion."
+    reference = "@champion" if result.champion else f"/{result.version}"
+    report = result.artifacts / REPORT
+    lines = [
+        result.reason,
+        f"Report: {report.relative_to(Path.cwd()) if report.is_relative_to(Path.cwd()) else report}",
+        f"\n{champion} To load {'it' if result.champion else 'this version'}:",
+        f"  export MLFLOW_TRACKING_URI={shlex.quote(result.tracking_uri)}",
+        f'  mlflow.pyfunc.load_model("models:/{result.name}{reference}").predict(["your input"])',
+    ]
+    console.print("\n".join(lines), soft_wrap=True)
+
+
+def show_versions(name: str, versions: Sequence["Version"]) -> None:
+    if not versions:
+        stdout().print(f"{name} has no versions. `tuneloop run {name}` trains one.")
+        return
+    metrics = list(dict.fromkeys(version.metric for version in versions if version.metric))
+    table = _table(name, "aliases", "verdict", *map(inert, metrics), "registered")
+    for version in versions:
+        scores = [f"{version.metrics[metric]:.4g}" if metric in version.metrics else "" for metric in metrics]
+        aliases = " ".join(f"@{alias}" for alias in version.aliases)
+        when = f"{version.created.astimezone():%Y-%m-%d %H:%M}"
+        table.add_row(f"version {version.version}", aliases, inert(version.verdict or "not judged"), *scores, when)
+    stdout().print(table)

@@ -1,0 +1,96 @@
+"""Reads params.yaml into checked pipelines."""
+
+import copy
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from tuneloop.config import checks, yaml
+from tuneloop.config.problems import Problem, explain
+from tuneloop.config.schema import Pipeline
+from tuneloop.errors import ParamsError, suggest
+
+NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,62}")
+NAME_RULE = "A pipeline's name starts with a letter, and has up to 63 letters, digits, hyphens and underscores."
+RIVALS = {("train", "steps"): "epochs", ("train", "epochs"): "steps"}
+
+
+class Params:
+    """A params.yaml whose pipelines are checked when they are asked for."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        document = yaml.parse(text, "params.yaml")
+        if not isinstance(document, dict):
+            raise ParamsError("params.yaml: expected a `pipelines:` section. `tuneloop init` writes one.")
+        for key in document:
+            if key != "pipelines" and not str(key).startswith("x-"):
+                raise ParamsError(
+                    f"{self._place([key])}: {key}: unknown key. Everything belongs under 'pipelines', "
+                    "apart from keys of your own, which start with x-."
+                )
+        self.written: dict[str, Any] = document.get("pipelines") or {}
+        if not self.written or not isinstance(self.written, dict):
+            raise ParamsError("params.yaml: `pipelines:` must hold at least one pipeline, under its name.")
+        for name in self.written:
+            if not isinstance(name, str) or not NAME.fullmatch(name):
+                raise ParamsError(f"{self._place(['pipelines', name])}: {name!r}: {NAME_RULE}")
+
+    @classmethod
+    def read(cls, path: Path) -> "Params":
+        return cls(yaml.read_text(path))
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.written)
+
+    def pipeline(self, name: str, overrides: Sequence[str] = ()) -> Pipeline:
+        """One pipeline, with `key.path=value` overrides applied and every default filled in."""
+        if name not in self.written:
+            raise ParamsError(f"params.yaml has no pipeline {name!r}. {suggest(name, self.names)}")
+        written = copy.deepcopy(self.written[name])
+        overridden = {_override(written, override): override for override in overrides}
+        try:
+            pipeline = Pipeline.model_validate(written)
+            problems = list(checks.check(pipeline))
+        except ValidationError as error:
+            problems = list(explain(error))
+        if problems:
+            raise ParamsError("\n".join(self._describe(name, problem, overridden) for problem in problems))
+        return checks.with_defaults(pipeline)
+
+    def _describe(self, name: str, problem: Problem, overridden: dict[tuple[str, ...], str]) -> str:
+        keys = ("pipelines", name, *problem.keys)
+        place = self._place(keys)
+        for path, override in overridden.items():
+            if all(ours == theirs for ours, theirs in zip(path, problem.keys, strict=False)):
+                place = f"-S {override}"
+        return f"{place}: {'.'.join(map(str, keys))}: {problem.message}"
+
+    def _place(self, keys: Sequence[object]) -> str:
+        return f"params.yaml:{yaml.line_of(self.text, keys)}"
+
+
+def _override(pipeline: Any, override: str) -> tuple[str, ...]:
+    """Apply one override in place, and return the path that it set."""
+    path, equals, text = override.partition("=")
+    keys = tuple(path.strip().split("."))
+    if not equals or not all(keys):
+        raise ParamsError(f"-S {override}: expected key.path=value, as in -S train.steps=5.")
+    if keys[0] == "pipelines":
+        raise ParamsError(f"-S {override}: paths start inside the pipeline, as in -S train.steps=5.")
+    value = yaml.parse(text, f"-S {override}")
+    section = pipeline
+    for key in keys[:-1]:
+        if isinstance(section, dict):
+            # A copy, since a YAML alias may share this section with another.
+            section[key] = section = copy.copy(section.get(key)) or {}
+    if not isinstance(section, dict):
+        raise ParamsError(f"-S {override}: {'.'.join(keys[:-1])} is a value, and has no keys.")
+    section[keys[-1]] = value
+    if keys in RIVALS and value is not None:
+        section.pop(RIVALS[keys], None)
+    return keys

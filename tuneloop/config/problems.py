@@ -1,0 +1,64 @@
+"""Turns pydantic's findings into messages about keys."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+
+from tuneloop.config.schema import Pipeline
+from tuneloop.errors import suggest
+
+
+class Problem(NamedTuple):
+    keys: tuple[object, ...]
+    message: str
+
+
+def explain(error: ValidationError) -> Iterator[Problem]:
+    for finding in error.errors():
+        keys, value = finding["loc"], finding["input"]
+        match finding["type"]:
+            case "extra_forbidden":
+                message = f"unknown key. {_nearest_key(keys)}"
+            case "missing":
+                message = "this key is required."
+            case "literal_error":
+                message = f"{value!r} is not allowed. {suggest(value, get_args(_annotation(keys)))}"
+            case "model_type":
+                message = f"expected a section with keys ({', '.join(_fields(keys))}), not {value!r}."
+            case "bool_type":
+                message = f"expected true or false, not {value!r}."
+            case "value_error":
+                message = f"{finding['ctx']['error']}."
+            case _:
+                message = f"{finding['msg'].replace('Input should be', 'expected')}, not {value!r}."
+        yield Problem(keys, message)
+
+
+def _nearest_key(keys: Sequence[Any]) -> str:
+    *section, key = keys
+    for name in Pipeline.model_fields:
+        if key in _fields([name]):
+            return f"Did you mean '{name}.{key}'?"
+    return suggest(key, _fields(section))
+
+
+def _fields(keys: Sequence[Any]) -> list[str]:
+    section = section_of(_annotation(keys))
+    return list(section.model_fields) if section else []
+
+
+def _annotation(keys: Sequence[Any]) -> Any:
+    annotation: Any = Pipeline
+    for key in keys:
+        if get_origin(annotation) is dict:
+            annotation = get_args(annotation)[1]
+        elif section := section_of(annotation):
+            annotation = section.model_fields[key].annotation
+    return annotation
+
+
+def section_of(annotation: Any) -> type[BaseModel] | None:
+    """The model in `Model` or `Model | None`."""
+    options = (annotation, *get_args(annotation))
+    return next((o for o in options if isinstance(o, type) and issubclass(o, BaseModel)), None)

@@ -1,0 +1,86 @@
+"""What people see while work runs. It all goes to stderr, which leaves stdout to results."""
+
+import logging
+import re
+import time
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+log = logging.getLogger(__name__)
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+@")
+URL_SECRET = re.compile(r"(?i)([?&;][\w-]*(?:password|pwd|token|secret|key|signature)[\w-]*=)[^&;\s'\"]+")
+
+
+def inert(text: str) -> str:
+    """Spell out control characters, so that text from data or a model cannot drive the terminal."""
+    return CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def redact(text: str) -> str:
+    """Hide the credentials of any URL in `text`."""
+    return URL_SECRET.sub(r"\1***", URL_CREDENTIALS.sub("***@", text))
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+
+
+class LogHandler(logging.Handler):
+    """Prints messages above any live progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = inert(redact(record.getMessage()))
+        if record.levelno >= logging.ERROR:
+            stderr.print(f"error: {message}", style="red")
+        elif record.levelno >= logging.WARNING:
+            stderr.print(f"warning: {message}", style="yellow")
+        else:
+            stderr.print(message)
+
+
+class Meter:
+    """A live progress bar on a terminal, and a plain line now and then anywhere else."""
+
+    SECONDS_BETWEEN_LINES = 10
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+        self.first: tuple[float, int] | None = None
+        self.last_line = -float("inf")
+        self.bar = Progress(
+            TextColumn(label, markup=False),
+            BarColumn(bar_width=20),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=stderr,
+        )
+        self.task = self.bar.add_task("starting", total=None)
+
+    def __enter__(self) -> Self:
+        if stderr.is_terminal:
+            self.bar.start()
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+        if stderr.is_terminal:
+            self.bar.stop()
+
+    def update(self, done: int, total: int, *details: str) -> None:
+        now = time.monotonic()
+        began, done_then = self.first = self.first or (now, done)
+        if done_then < done < total:
+            details += (f"{duration((now - began) / (done - done_then) * (total - done))} left",)
+        text = "  ".join(details)
+        if stderr.is_terminal:
+            self.bar.update(self.task, completed=done, total=total, description=text)
+        elif done == total or now - self.last_line >= self.SECONDS_BETWEEN_LINES:
+            self.last_line = now
+            log.info("%s", f"{self.label} {done}/{total}  {text}".rstrip())

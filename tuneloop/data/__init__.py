@@ -1,0 +1,5 @@
+"""From files and datasets to rows, splits and token ids."""
+
+DATA = "data"
+"""The folder that `prepare` makes, which holds these files."""
+TRAIN, VALIDATION, TEST, SPEC = "train.arrow", "validation.arrow", "test.jsonl", "tuneloop.json"

@@ -1,0 +1,62 @@
+"""Decides which column plays which role."""
+
+from collections.abc import Mapping, Sequence
+
+from tuneloop.errors import DataError, suggest
+
+Columns = dict[str, str]
+"""Role → column."""
+
+TOKENIZED: Columns = {"input_ids": "input_ids", "labels": "labels"}
+
+USUAL_NAMES = {
+    "system": ("system",),
+    "instruction": ("instruction",),
+    "input": ("input", "prompt", "question", "source", "context", "text", "document", "article", "dialogue"),
+    "output": ("output", "response", "completion", "answer", "target", "summary", "highlights"),
+    "messages": ("messages",),
+}
+# Beside an instruction, these usually hold where a row came from, or the whole prompt again.
+ONLY_WITHOUT_INSTRUCTION = {"source", "text", "prompt"}
+
+
+def map_columns(source: str, present: Sequence[str], roles: Sequence[str], given: Mapping[str, str]) -> Columns:
+    """The roles that `given` names, and the rest by their usual names. Never a guess between two."""
+    for role, column in given.items():
+        if column not in present:
+            raise DataError(f"data.columns.{role}: {source} has no column {column!r}. {suggest(column, present)}")
+    if not given and set(TOKENIZED) <= set(present):
+        return dict(TOKENIZED)
+    columns = dict(given)
+    if not _complete(columns):
+        for role in roles:
+            if role not in columns and (found := _detect(source, present, role, columns)):
+                columns[role] = found
+    if "messages" in columns and columns.keys() & {"instruction", "input", "output"}:
+        if "output" in columns:
+            raise DataError(
+                f"{source} has both conversations and a response column. Choose with "
+                f"`columns: {{messages: {columns['messages']}}}`, or by naming the input and the output."
+            )
+        columns = {role: column for role, column in columns.items() if role in ("system", "messages")}
+    if not _complete(columns):
+        raise DataError(
+            f"{source}: cannot tell the input and the output among the columns {', '.join(map(repr, present))}. "
+            f"Name them under data, as in `columns: {{input: A, output: B}}`. The roles are: {', '.join(roles)}."
+        )
+    return {role: columns[role] for role in roles if role in columns}
+
+
+def _complete(columns: Columns) -> bool:
+    return "messages" in columns or ("output" in columns and bool(columns.keys() & {"instruction", "input"}))
+
+
+def _detect(source: str, present: Sequence[str], role: str, taken: Columns) -> str | None:
+    names = set(USUAL_NAMES[role]) - (ONLY_WITHOUT_INSTRUCTION if "instruction" in taken else set())
+    found = [column for column in present if column.strip().lower() in names and column not in taken.values()]
+    if len(found) > 1:
+        raise DataError(
+            f"{source}: the {role} could be any of {', '.join(map(repr, found))}. "
+            f"Choose under data, as in `columns: {{{role}: {found[0]}}}`."
+        )
+    return found[0] if found else None

@@ -1,0 +1,75 @@
+"""Sources in, a prepared data set out."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from tuneloop.base_model import Base
+from tuneloop.config.schema import DataParams
+from tuneloop.data import TEST, TRAIN, VALIDATION, report, trained_on
+from tuneloop.data.columns import Columns, map_columns
+from tuneloop.data.examples import write_examples, write_rows
+from tuneloop.data.sources import Source
+from tuneloop.data.splitting import Splitter
+from tuneloop.errors import DataError, ParamsError
+from tuneloop.recipes.base import Recipe
+from tuneloop.runtime import Prompter, Spec
+
+log = logging.getLogger(__name__)
+
+
+def prepare(recipe: Recipe, data: DataParams, sources: Mapping[str, Source], base: Base, folder: Path) -> None:
+    columns = {split: _columns(source, recipe, data) for split, source in sources.items()}
+    tokenizer = _tokenizer(base)
+    spec = Spec(
+        recipe=recipe.name,
+        encoder_decoder=base.encoder_decoder,
+        template=recipe.choose_template(data.template, columns["train"], bool(tokenizer.chat_template)),
+        max_length=data.max_length,
+        prefix=data.prefix,
+        text_role="instruction" if "instruction" in columns["train"] else "input",
+    )
+    encoder = recipe.encoder(Prompter(spec, tokenizer), data.max_length, data.max_target_length)
+    splitter = Splitter(data, sources, columns, encoder)
+
+    folder.mkdir()
+    write_examples(folder / TRAIN, splitter.train())
+    write_examples(folder / VALIDATION, splitter.validation())
+    write_rows(folder / TEST, splitter.test(), encoder.prompter.vocabulary)
+    trained_on.write_keys(folder, splitter.keys["train"] | trained_on.read_keys(Path(base.location)))
+    spec.write(folder)
+    outcome = splitter.report()
+    _require_rows(outcome, data)
+    outcome.write(folder / report.FILE)
+
+
+def _columns(source: Source, recipe: Recipe, data: DataParams) -> Columns:
+    # Every row is looked at, since an optional column of a JSON file may first appear on its last line.
+    present = list({column: None for raw in source.rows() for column in raw.cells})
+    if not present:
+        raise DataError(f"{source.name} has no rows.")
+    return map_columns(source.name, present, recipe.roles, data.columns)
+
+
+def _tokenizer(base: Base) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(base.location, **base.options)
+    except ValueError as error:
+        raise ParamsError(f"model.name: the tokenizer of {base.location} does not load: {error}") from error
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise ParamsError(f"model.name: {base.location} has no tokenizer. Save one beside the weights.")
+    return tokenizer
+
+
+def _require_rows(outcome: report.DataReport, data: DataParams) -> None:
+    reasons = "".join(f" {reason}: {report.REASONS[reason]}." for reason in outcome.dropped)
+    if not outcome.splits["train"].rows:
+        raise DataError(f"{data.train}: no rows are left to train on. {outcome.summary()}.{reasons}")
+    if not outcome.splits["test"].rows:
+        raise DataError(
+            f"{data.test or data.train}: no rows are left to test on. {outcome.summary()}.{reasons} "
+            "Add rows, raise data.test_fraction, or name a data.test."
+        )

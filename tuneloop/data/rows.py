@@ -1,0 +1,133 @@
+"""A row by role, and the hashes that give it its split and find its duplicates."""
+
+import hashlib
+import json
+import unicodedata
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tuneloop.data.columns import Columns
+from tuneloop.data.formats import RawRow
+from tuneloop.errors import DataError
+
+IGNORED = -100
+"""The label of a position that is not a target."""
+
+SPEAKERS = ("system", "user", "assistant")
+
+
+class UnusableRow(Exception):
+    """A well-formed row with nothing to learn from. Its message is the reason in the data report."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """For a causal model `labels` is aligned with `input_ids`; for an encoder-decoder it is the response."""
+
+    input_ids: list[int]
+    labels: list[int]
+    truncated: bool = False
+
+
+@dataclass(frozen=True)
+class Row:
+    inputs: dict[str, Any]
+    """What a caller of the served model would send, by role."""
+    references: list[str]
+    """Training uses the first, and scoring the best."""
+    tokens: Example | None = None
+    """For a row that arrived tokenised."""
+
+    @property
+    def request(self) -> str:
+        """All that the user says."""
+        turns = [turn["content"] for turn in self.inputs.get("messages", []) if turn["role"] == "user"]
+        return "\n\n".join([*turns, *(self.inputs[r] for r in ("instruction", "input") if r in self.inputs)])
+
+    @cached_property
+    def key(self) -> int:
+        """64 bits of the request, whatever its case, spacing and accent encoding.
+
+        Splits and the record of what a model was trained on both rest on this, so it must never change.
+        """
+        folded = unicodedata.normalize("NFC", unicodedata.normalize("NFD", self.request).casefold())
+        return int.from_bytes(hashlib.sha256(" ".join(folded.split()).encode()).digest()[:8])
+
+    @property
+    def identity(self) -> bytes:
+        """Equal for rows that would make the same example."""
+        tokens = self.tokens and [self.tokens.input_ids, self.tokens.labels]
+        text = json.dumps([self.inputs, self.references, tokens], sort_keys=True, ensure_ascii=False)
+        return hashlib.sha256(unicodedata.normalize("NFC", text).encode()).digest()[:16]
+
+
+def parse_row(raw: RawRow, columns: Columns) -> Row:
+    cells = {role: raw.cells.get(column) for role, column in columns.items()}
+    places = {role: f"{raw.place}: {column!r}" for role, column in columns.items()}
+    texts = {role: _text(cells[role], places[role]) for role in ("system", "instruction", "input") if role in cells}
+    inputs: dict[str, Any] = {role: text for role, text in texts.items() if text.strip()}
+    if "messages" in cells:
+        inputs["messages"], references = _conversation(cells["messages"], places["messages"])
+    else:
+        listed = cells["output"] if isinstance(cells["output"], list) else [cells["output"]]
+        references = [_text(cell, places["output"]) for cell in listed]
+    row = Row(inputs, [text for text in references if text.strip()])
+    if not row.request.strip():
+        raise UnusableRow("empty_input")
+    if not row.references:
+        raise UnusableRow("empty_output")
+    return row
+
+
+def _text(cell: Any, place: str) -> str:
+    """A cell as text. A list, such as an abstract's sentences, is joined with spaces."""
+    if cell is None:
+        return ""
+    if isinstance(cell, list) and all(isinstance(part, str) for part in cell):
+        cell = " ".join(part.strip() for part in cell)
+    elif isinstance(cell, bool | int | float):
+        cell = json.dumps(cell)
+    elif not isinstance(cell, str):
+        raise DataError(f"{place} holds a {type(cell).__name__}, not text. Convert it, or set data.columns.")
+    try:
+        cell.encode()
+    except UnicodeEncodeError as error:
+        raise DataError(f"{place} holds half a character ({cell[error.start]!a}). Mend or remove it.") from error
+    return str(cell).replace("\r\n", "\n")
+
+
+def _conversation(cell: Any, place: str) -> tuple[list[dict[str, str]], list[str]]:
+    """The turns before the last assistant turn, and that turn. Nothing after it has a target."""
+    if isinstance(cell, str) and cell.strip():
+        try:
+            cell = json.loads(cell)
+        except ValueError as error:
+            raise DataError(f"{place} is text that is not a JSON list of messages: {error}.") from error
+    cell = cell or []
+    if not isinstance(cell, list) or not all(isinstance(t, dict) and {"role", "content"} <= t.keys() for t in cell):
+        raise DataError(f"{place} must be a list of messages, each with a role and a content.")
+    for turn in cell:
+        if turn["role"] not in SPEAKERS or turn.get("tool_calls"):
+            raise DataError(f"{place} has a tool call or the role {turn['role']!r}. Use {', '.join(SPEAKERS)} text.")
+    turns = [{"role": turn["role"], "content": _text(turn["content"], place)} for turn in cell]
+    last = max((at for at, turn in enumerate(turns) if turn["role"] == "assistant"), default=len(turns))
+    return turns[:last], [turn["content"] for turn in turns[last : last + 1]]
+
+
+def parse_tokens(raw: RawRow, vocabulary_size: int) -> Example:
+    """A row that is already `input_ids` and `labels`, less the padding that its attention mask marks."""
+    ids, labels, mask = (raw.cells.get(column) for column in ("input_ids", "labels", "attention_mask"))
+    for column, values, extra in (("input_ids", ids, None), ("labels", labels, IGNORED)):
+        if not isinstance(values, list) or any(type(value) is not int for value in values):
+            raise DataError(f"{raw.place}: {column!r} must be a list of integers.")
+        if (bad := next((v for v in values if v != extra and not 0 <= v < vocabulary_size), None)) is not None:
+            raise DataError(
+                f"{raw.place}: {column!r} holds the id {bad}, outside the model's vocabulary of "
+                f"{vocabulary_size}. Tokenise with this model's tokenizer, and ignore positions with {IGNORED}."
+            )
+    assert isinstance(ids, list)
+    assert isinstance(labels, list)
+    if mask is not None and (not isinstance(mask, list) or len(mask) != len(ids)):
+        raise DataError(f"{raw.place}: 'attention_mask' must be a list as long as 'input_ids'.")
+    return Example(ids, labels)

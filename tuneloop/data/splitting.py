@@ -1,0 +1,105 @@
+"""Sorts rows into train, validation and test, and accounts for each one."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from tuneloop.config.schema import DataParams
+from tuneloop.data.columns import TOKENIZED, Columns
+from tuneloop.data.report import DataReport, SourceReport, SplitReport
+from tuneloop.data.rows import Example, Row, UnusableRow, parse_row
+from tuneloop.data.sources import Source
+from tuneloop.errors import DataError
+from tuneloop.recipes.encoders import Encoder
+
+KEYS = 2**64
+
+
+def split_of(key: int, data: DataParams) -> str:
+    """Test takes the lowest keys and validation the highest, so resizing one never disturbs the other."""
+    if data.test is None and key < data.test_fraction * KEYS:
+        return "test"
+    if data.validation is None and key >= (1 - data.validation_fraction) * KEYS:
+        return "validation"
+    return "train"
+
+
+class Splitter:
+    """Consume `train()` first. It streams the training rows, and collects the held-out ones on its way."""
+
+    def __init__(
+        self, data: DataParams, sources: Mapping[str, Source], columns: Mapping[str, Columns], encoder: Encoder
+    ) -> None:
+        self.data, self.sources, self.encoder = data, sources, encoder
+        self.read = {s: SourceReport(digest=source.digest, columns=columns[s]) for s, source in sources.items()}
+        self.kept = {split: SplitReport() for split in ("train", "validation", "test")}
+        self.keys: dict[str, set[int]] = {split: set() for split in self.kept}
+        self.held_out: dict[str, list[tuple[Row, Example]]] = {"validation": [], "test": []}
+        self.seen: set[bytes] = set()
+        self.dropped: Counter[str] = Counter()
+
+    def train(self) -> Iterator[Example]:
+        for origin in ("test", "validation", "train"):
+            if origin in self.sources:
+                for split, row, example in self._admitted(origin):
+                    if split == "train":
+                        yield self._count(split, example)
+                    else:
+                        self.held_out[split].append((row, example))
+
+    def validation(self) -> list[Example]:
+        rows = self._by_key("validation")
+        self.dropped["over_validation_limit"] += len(rows[self.data.validation_limit :])
+        return [self._count("validation", example) for _, example in rows[: self.data.validation_limit]]
+
+    def test(self) -> list[Row]:
+        rows = self._by_key("test")
+        for _, example in rows:
+            self._count("test", example)
+        return [row for row, _ in rows]
+
+    def report(self) -> DataReport:
+        return DataReport(
+            rows_read=sum(source.rows for source in self.read.values()),
+            dropped=dict(sorted((+self.dropped).items())),
+            truncated=sum(split.truncated for split in self.kept.values()),
+            sources=self.read,
+            splits=self.kept,
+            template=self.encoder.prompter.spec.template,
+        )
+
+    def _admitted(self, origin: str) -> Iterator[tuple[str, Row, Example]]:
+        source = self.read[origin]
+        for raw in self.sources[origin].rows():
+            source.rows += 1
+            try:
+                row = self.encoder.decode(raw) if source.columns == TOKENIZED else parse_row(raw, source.columns)
+                split = split_of(row.key, self.data) if origin == "train" else origin
+                yield split, row, self._admit(split, row)
+            except UnusableRow as reason:
+                self.dropped[str(reason)] += 1
+            except ValueError as error:
+                raise DataError(f"{raw.place}: {error}") from error
+
+    def _admit(self, split: str, row: Row) -> Example:
+        # A key below the test fraction belongs to the test set, even before a row with that key has arrived.
+        if split != "test" and (row.key in self.keys["test"] or split_of(row.key, self.data) == "test"):
+            raise UnusableRow("in_test")
+        if split == "train" and row.key in self.keys["validation"]:
+            raise UnusableRow("in_validation")
+        if (identity := row.identity) in self.seen:
+            raise UnusableRow("duplicate")
+        self.seen.add(identity)
+        self.keys[split].add(row.key)
+        if split == "test" and not self.encoder.can_answer(row):
+            raise UnusableRow("too_long")
+        return self.encoder.encode(row)
+
+    def _by_key(self, split: str) -> list[tuple[Row, Example]]:
+        return sorted(self.held_out[split], key=lambda pair: (pair[0].key, pair[0].identity))
+
+    def _count(self, split: str, example: Example) -> Example:
+        counts = self.kept[split]
+        counts.rows += 1
+        counts.truncated += example.truncated
+        counts.tokens += self.encoder.length(example)
+        return example

@@ -1,0 +1,1 @@
+"""Scores a model on test rows, and decides whether it beats another."""

@@ -1,0 +1,77 @@
+"""What an evaluation worker is told, and what it writes."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from tuneloop.base_model import Pretrained
+from tuneloop.config.schema import EvaluateParams
+from tuneloop.files import write_atomically
+from tuneloop.launch.job import Job
+
+PREDICTIONS, METRICS_FILE = "predictions.jsonl", "metrics.json"
+
+
+class EvaluateJob(Job):
+    module = "tuneloop.evaluation.worker"
+
+    recipe: str
+    model: Pretrained
+    spec_in: Path
+    """The folder that holds the template to prompt with."""
+    rows: Path
+    evaluate: EvaluateParams
+    max_target_length: int
+
+
+class Score(NamedTuple):
+    """One example's part in a metric, which is the sum of the totals over the sum of the weights.
+
+    So a mean over rows, a loss per token and a micro-averaged F1 combine and resample in the same way.
+    """
+
+    total: float
+    weight: float = 1
+
+
+class Prediction(BaseModel):
+    format: int = 1
+    key: str
+    """Equal for rows with the same request."""
+    inputs: dict[str, Any]
+    references: list[str]
+    prediction: str = ""
+    generated_tokens: int = 0
+    stopped: bool = False
+    loss: float = 0
+    """Summed over the target tokens."""
+    target_tokens: int = 0
+    target_bytes: int = 0
+    trained_on: bool = False
+    """Whether this model, or one that it descends from, was trained on this request."""
+    vocabulary: str = ""
+    scores: dict[str, Score] = {}
+
+
+def combine(scores: Iterable[Score]) -> float:
+    listed = list(scores)
+    weight = sum(score.weight for score in listed)
+    return sum(score.total for score in listed) / weight if weight else 0.0
+
+
+def write_predictions(folder: Path, predictions: list[Prediction]) -> None:
+    write_atomically(folder / PREDICTIONS, "".join(row.model_dump_json() + "\n" for row in predictions))
+    names = dict.fromkeys(name for row in predictions for name in row.scores)
+    metrics = {name: combine(row.scores[name] for row in predictions if name in row.scores) for name in names}
+    write_atomically(folder / METRICS_FILE, json.dumps(metrics, indent=2) + "\n")
+
+
+def read_predictions(folder: Path) -> list[Prediction]:
+    return [Prediction.model_validate_json(line) for line in (folder / PREDICTIONS).read_bytes().splitlines()]
+
+
+def read_metrics(folder: Path) -> dict[str, float]:
+    return dict(json.loads((folder / METRICS_FILE).read_bytes()))

@@ -1,0 +1,20 @@
+"""What a metric decides."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from tuneloop.evaluation.job import Prediction, Score
+
+
+@dataclass(frozen=True)
+class Metric:
+    score: Callable[[Prediction], Score]
+    better: Literal["higher", "lower"] | None
+    """None for one that only describes, which a guard can bound but a gate cannot improve."""
+    across_tokenizers: str | None = None
+    """The metric to compare in its place when two models' tokens differ."""
+
+    @property
+    def sign(self) -> int:
+        return -1 if self.better == "lower" else 1

@@ -1,0 +1,62 @@
+"""Asks the Hugging Face Hub which commit a name stands for today."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tuneloop.errors import DataError, InputError, ParamsError, TransientError
+
+log = logging.getLogger(__name__)
+
+REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+COMMIT = re.compile(r"[0-9a-f]{40}")
+TIMEOUT_SECONDS = 30
+
+
+def model_config(name: str, revision: str | None) -> tuple[str, Path]:
+    """The model's commit, and its config.json at that commit."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+
+    if not REPO_ID.fullmatch(name):
+        raise ParamsError(f"model.name: {name!r} is neither a folder nor a Hub id.")
+    missing = ParamsError(f"model.name: {name!r} is neither a folder nor a Hub model that you can read.")
+    try:
+        with _asking(missing):
+            if not COMMIT.fullmatch(revision or ""):
+                url = hf_hub_url(name, "config.json", revision=revision)
+                revision = get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS).commit_hash
+            file = Path(hf_hub_download(name, "config.json", revision=revision))
+    except TransientError:
+        cached = try_to_load_from_cache(name, "config.json", revision=revision)
+        if not isinstance(cached, str):
+            raise
+        file = Path(cached)
+        log.warning("The Hub cannot be reached, so %s is the copy cached at %s.", name, file.parent.name[:8])
+    return file.parent.name, file
+
+
+def dataset_commit(key: str, name: str, revision: str | None) -> str:
+    from huggingface_hub import HfApi
+
+    if revision and COMMIT.fullmatch(revision):
+        return revision
+    with _asking(DataError(f"{key}: {name!r} is neither a file, a folder nor a Hub dataset that you can read.")):
+        return str(HfApi().dataset_info(name, revision=revision, timeout=TIMEOUT_SECONDS).sha)
+
+
+@contextmanager
+def _asking(missing: InputError) -> Iterator[None]:
+    """Tell a refusal, which is the user's to mend, from a fault that may pass."""
+    from huggingface_hub.errors import HfHubHTTPError, HFValidationError, HTTPError  # type: ignore[attr-defined]
+
+    mend = "Check its name and revision, and run `hf auth login` if it is private or gated."
+    try:
+        yield
+    except HFValidationError as error:
+        raise type(missing)(f"{missing} {error}") from error
+    except (HTTPError, OSError) as error:
+        if isinstance(error, HfHubHTTPError) and error.response.status_code in (400, 401, 403, 404):
+            raise type(missing)(f"{missing} {mend}") from error
+        raise TransientError(f"{missing} The Hub could not be reached: {error}") from error

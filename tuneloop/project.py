@@ -1,0 +1,76 @@
+"""Where a project keeps things."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from tuneloop.errors import ParamsError
+
+log = logging.getLogger(__name__)
+
+
+def in_experiment() -> bool:
+    """Whether `dvc exp run` started this process."""
+    return "DVC_EXP_BASELINE_REV" in os.environ
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path
+
+    @classmethod
+    def find(cls, start: Path | str = ".") -> "Project":
+        """The nearest folder at or above `start` that holds a params.yaml."""
+        start = Path(start).resolve()
+        if start.is_dir():
+            for folder in (start, *start.parents):
+                if (folder / "params.yaml").is_file():
+                    return cls(folder)
+        raise ParamsError(f"No params.yaml in {start} or above it. Create a project with `tuneloop init`.")
+
+    @property
+    def params_file(self) -> Path:
+        return self.root / "params.yaml"
+
+    @property
+    def state(self) -> Path:
+        """The private folder: stage outputs, checkpoints, and by default MLflow's and Prefect's data."""
+        folder = self._workspace() / ".tuneloop"
+        if not (folder / ".gitignore").exists():
+            folder.mkdir(exist_ok=True)
+            (folder / ".gitignore").write_text("*\n")
+        return folder
+
+    def _workspace(self) -> Path:
+        """A queued DVC experiment runs in a passing copy of the project, and shares the real one's state."""
+        if in_experiment() and "DVC_ROOT" in os.environ:
+            copy = next((f for f in (self.root, *self.root.parents) if (f / ".dvc").is_dir()), self.root)
+            return Path(os.environ["DVC_ROOT"]) / self.root.relative_to(copy)
+        return self.root
+
+    def artifacts(self, name: str) -> Path:
+        return self.root / "artifacts" / name
+
+    def path(self, text: str) -> Path:
+        """A path as written in params.yaml."""
+        return self.root / Path(text).expanduser()
+
+    @contextmanager
+    def lock(self, name: str, waiting_for: str | None = None) -> Iterator[None]:
+        """Hold a lock that the operating system frees if this process dies."""
+        lock = FileLock(self.state / "locks" / f"{name}.lock")
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            if waiting_for:
+                log.info("Waiting for %s to finish.", waiting_for)
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()

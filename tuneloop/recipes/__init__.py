@@ -1,0 +1,13 @@
+"""Training methods. A new one is a file in this package and a line in this table."""
+
+from typing import TYPE_CHECKING
+
+from tuneloop.plugins import Plugins
+
+if TYPE_CHECKING:
+    from tuneloop.recipes.base import Recipe
+
+RECIPES: "Plugins[Recipe]" = Plugins(
+    seq2seq="tuneloop.recipes.seq2seq:RECIPE",
+    sft="tuneloop.recipes.sft:RECIPE",
+)

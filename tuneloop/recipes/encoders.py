@@ -1,0 +1,170 @@
+"""Rows to token ids, for the two kinds of model.
+
+Prompt and response are tokenised apart, so training ids start with exactly the ids that generation feeds.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import compress
+from typing import TYPE_CHECKING
+
+from tuneloop.data.formats import RawRow
+from tuneloop.data.rows import IGNORED, Example, Row, UnusableRow, parse_tokens
+
+if TYPE_CHECKING:
+    from tuneloop.runtime import Prompter
+
+PLACEHOLDER = "tuneloop0turn"
+
+
+@dataclass(frozen=True)
+class Encoder(ABC):
+    prompter: "Prompter"
+    max_length: int
+    max_target_length: int
+
+    @abstractmethod
+    def encode(self, row: Row) -> Example:
+        """The training example. Raises `UnusableRow` if it would have no target."""
+
+    @abstractmethod
+    def prompt(self, row: Row) -> list[int]:
+        """The ids to generate from."""
+
+    @abstractmethod
+    def length(self, example: Example) -> int: ...
+
+    @abstractmethod
+    def _unpadded(self, example: Example, mask: list[int]) -> Example: ...
+
+    @abstractmethod
+    def _halves(self, example: Example) -> tuple[list[int], list[int]]:
+        """The prompt and the response of a tokenised row."""
+
+    def can_answer(self, row: Row) -> bool:
+        return self.prompter.conversational or self.prompter.is_single_turn(row.inputs.get("messages"))
+
+    def decode(self, raw: RawRow) -> Row:
+        """A row that arrived tokenised, with its text recovered for splitting and scoring."""
+        example = parse_tokens(raw, len(self.prompter.tokenizer))
+        example = self._unpadded(example, raw.cells.get("attention_mask") or [1] * len(example.input_ids))
+        request, reference = map(self.text, self._halves(example))
+        if not request.strip():
+            raise UnusableRow("empty_input")
+        if not reference.strip():
+            raise UnusableRow("empty_output")
+        return Row({"input": request.removeprefix(self.prompter.spec.prefix)}, [reference], example)
+
+    def text(self, ids: list[int]) -> str:
+        real = [token for token in ids if token != IGNORED]
+        return str(self.prompter.tokenizer.decode(real, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+
+class CausalEncoder(Encoder):
+    """`max_length` bounds prompt and response together. A response that is cut gets no stop token."""
+
+    def encode(self, row: Row) -> Example:
+        example = row.tokens or self._tokenize(row)
+        ids, labels = example.input_ids[: self.max_length], example.labels[: self.max_length]
+        if all(label == IGNORED for label in labels[1:]):
+            raise UnusableRow("too_long")
+        return Example(ids, labels, example.truncated or len(ids) < len(example.input_ids))
+
+    def prompt(self, row: Row) -> list[int]:
+        return self._halves(row.tokens)[0] if row.tokens else self.prompter.ids(row.inputs)
+
+    def can_answer(self, row: Row) -> bool:
+        return super().can_answer(row) and len(self.prompt(row)) < self.max_length
+
+    def length(self, example: Example) -> int:
+        return len(example.input_ids)
+
+    def _tokenize(self, row: Row) -> Example:
+        prompt = self.prompt(row)
+        labels = [IGNORED] * len(prompt)
+        for position in self._earlier_responses(row):
+            labels[position] = prompt[position]
+        whole = [*self.prompter.tokenize(row.references[0]), self.prompter.end_of_turn]
+        response = whole[: self.max_target_length]
+        return Example(prompt + response, labels + response, truncated=len(response) < len(whole))
+
+    def _earlier_responses(self, row: Row) -> Iterator[int]:
+        """The positions in a conversation's prompt of each assistant turn and its end-of-turn token.
+
+        A turn is found by rendering the conversation with a placeholder for it, which needs no markup in
+        the chat template, and is not misled by a turn that repeats another's text.
+        """
+        if "messages" not in row.inputs or not self.prompter.conversational:
+            return
+        turns = self.prompter.messages(row.inputs)
+        text = self.prompter.render(turns)
+        encoding = self.prompter.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        for at, turn in enumerate(turns):
+            if turn["role"] != "assistant":
+                continue
+            marked = self.prompter.render([*turns[:at], {**turn, "content": PLACEHOLDER}, *turns[at + 1 :]])
+            before, found, after = marked.partition(PLACEHOLDER)
+            if not (found and text.startswith(before) and text.endswith(after)):
+                raise ValueError("The chat template rewrites earlier turns. Set data.template to plain.")
+            start, end = len(before), len(text) - len(after)
+            for position, (left, right) in enumerate(encoding.offset_mapping):
+                closes = encoding.input_ids[position] == self.prompter.end_of_turn
+                if right > start and (left < end or closes or not text[left:right].strip()):
+                    yield position
+                if left >= end and (closes or text[left:right].strip()):
+                    break
+
+    def _unpadded(self, example: Example, mask: list[int]) -> Example:
+        if len(example.labels) != len(example.input_ids):
+            raise ValueError("A causal model needs 'labels' as long as 'input_ids', and not shifted.")
+        example = Example(list(compress(example.input_ids, mask)), list(compress(example.labels, mask)))
+        if example.labels and IGNORED not in example.labels:
+            raise ValueError(f"'labels' marks no prompt. Set the prompt's labels to {IGNORED}.")
+        return example
+
+    def _halves(self, example: Example) -> tuple[list[int], list[int]]:
+        """Split before the last run of targets."""
+        labels = example.labels
+        starts = [at for at in range(1, len(labels)) if labels[at - 1] == IGNORED != labels[at]]
+        start = starts[-1] if starts else len(labels)
+        return example.input_ids[:start], labels[start:]
+
+
+class Seq2SeqEncoder(Encoder):
+    """An input that is cut keeps its EOS. A response that is cut does not, as it has not ended."""
+
+    def encode(self, row: Row) -> Example:
+        tokenizer = self.prompter.tokenizer
+        if row.tokens:
+            whole_input, whole_response = row.tokens.input_ids, row.tokens.labels
+        else:
+            whole_input = tokenizer(self.prompter.text(row.inputs), verbose=False).input_ids
+            whole_response = tokenizer(text_target=row.references[0], verbose=False).input_ids
+        ids = whole_input if len(whole_input) <= self.prompter.spec.max_length else self.prompt(row)
+        labels = whole_response[: self.max_target_length]
+        return Example(ids, labels, truncated=len(ids) < len(whole_input) or len(labels) < len(whole_response))
+
+    def prompt(self, row: Row) -> list[int]:
+        if not row.tokens:
+            return self.prompter.ids(row.inputs)
+        ids, limit = row.tokens.input_ids, self.prompter.spec.max_length
+        return ids if len(ids) <= limit else [*ids[: limit - 1], self.prompter.end_of_turn]
+
+    def length(self, example: Example) -> int:
+        return len(example.input_ids) + len(example.labels)
+
+    def _unpadded(self, example: Example, mask: list[int]) -> Example:
+        """Labels that were padded with the pad id, rather than ignored, lose that padding too."""
+        pad, eos = self.prompter.tokenizer.pad_token_id, self.prompter.end_of_turn
+        padding = {IGNORED} if pad == eos else {IGNORED, pad}
+        ids, labels = list(compress(example.input_ids, mask)), list(example.labels)
+        for tokens in (ids, labels):
+            while tokens and tokens[-1] in padding:
+                tokens.pop()
+        if IGNORED in labels:
+            raise ValueError(f"'labels' has {IGNORED} before its end, where the decoder needs a real token.")
+        return Example(ids, labels)
+
+    def _halves(self, example: Example) -> tuple[list[int], list[int]]:
+        return example.input_ids, example.labels

@@ -1,0 +1,1 @@
+"""Losses: the half of a recipe that needs torch."""

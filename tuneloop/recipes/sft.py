@@ -1,0 +1,31 @@
+"""Instruction tuning of a causal model: responses are targets, and prompts are not."""
+
+from tuneloop.data.columns import TOKENIZED, Columns
+from tuneloop.errors import ParamsError
+from tuneloop.recipes.base import TEXT_METRICS, Recipe
+
+
+class Sft(Recipe):
+    name = "sft"
+    roles = ("system", "instruction", "input", "output", "messages")
+    templates = ("alpaca", "chat", "plain")
+    metrics = ("loss", "rougeL", *TEXT_METRICS)
+    learning_rate = 5e-5
+    lora_learning_rate = 3e-4
+    encoder_decoder = False
+
+    def choose_template(self, wanted: str, columns: Columns, has_chat_template: bool) -> str:
+        if wanted == "auto":
+            if columns == TOKENIZED:
+                return "plain"
+            wanted = "chat" if has_chat_template else "alpaca" if "instruction" in columns else "plain"
+        if wanted == "chat" and not has_chat_template:
+            raise ParamsError("data.template: this model's tokenizer has no chat template. Use auto.")
+        if "messages" not in columns or wanted == "chat":
+            return wanted
+        if wanted != "plain":
+            raise ParamsError("data.template: conversations need auto, chat or plain.")
+        return "transcript"
+
+
+RECIPE = Sft()

@@ -1,0 +1,26 @@
+"""JSON files that carry a format version."""
+
+import json
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel
+
+from tuneloop.errors import RunError
+from tuneloop.files import write_atomically
+
+
+class Record(BaseModel):
+    """A subclass that changes shape raises the default of `format`, and migrates in a validator."""
+
+    format: int = 1
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        fields = json.loads(path.read_bytes())
+        if isinstance(fields, dict) and fields.get("format", 0) > cls.model_fields["format"].default:
+            raise RunError(f"{path} has format {fields['format']}, from a later tuneloop. Upgrade tuneloop.")
+        return cls.model_validate(fields)
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, self.model_dump_json(indent=2) + "\n")

@@ -1,0 +1,1 @@
+"""MLflow: runs, versions, verdicts, and the model that services load."""

@@ -1,0 +1,67 @@
+"""Packs a model so that MLflow alone can load it."""
+
+import tempfile
+import warnings
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+
+from tuneloop.config.schema import EvaluateParams
+from tuneloop.registry import lineage
+from tuneloop.registry.lineage import Lineage
+from tuneloop.registry.runs import Run
+
+HERE = Path(__file__).parent
+FOLDER = "model"
+WEIGHTS = f"{FOLDER}/artifacts/model"
+"""Where a run keeps the Hugging Face folder."""
+REQUIRED = ("mlflow", "torch", "transformers", "tokenizers", "safetensors", "jinja2")
+
+
+def upload(run: Run, weights: Path, origin: Lineage, evaluate: EvaluateParams) -> str:
+    """Returns the model's URI."""
+    with tempfile.TemporaryDirectory() as scratch, run.connection.errors():
+        folder = Path(scratch, FOLDER)
+        with warnings.catch_warnings():
+            # MLflow points out that it will not check inputs, which is as intended.
+            warnings.filterwarnings("ignore", message=".*type hint", category=UserWarning)
+            _save_without_weights(folder, evaluate, origin.libraries)
+        origin.write(folder / lineage.FILE)
+        run.client.log_artifacts(run.id, str(folder), FOLDER)
+        run.client.log_artifacts(run.id, str(weights), WEIGHTS)
+    return f"{run.artifact_uri}/{FOLDER}"
+
+
+def requirements(trained_with: Mapping[str, str]) -> list[str]:
+    """Without local labels such as `+cpu`, which no index offers under that name."""
+    return [f"{name}=={(trained_with.get(name) or metadata.version(name)).partition('+')[0]}" for name in REQUIRED]
+
+
+def _save_without_weights(folder: Path, evaluate: EvaluateParams, libraries: Mapping[str, str]) -> None:
+    """An empty folder stands in for the weights, which saves copying them once before they are uploaded."""
+    import mlflow.pyfunc
+    from mlflow.models import Model, ModelSignature
+    from mlflow.types import ParamSchema, ParamSpec
+
+    stand_in = folder.with_name("empty") / "model"
+    stand_in.mkdir(parents=True)
+    mlflow.pyfunc.save_model(
+        path=str(folder),
+        python_model=str(HERE / "pyfunc.py"),
+        artifacts={"model": str(stand_in), "runtime": str(HERE.parent / "runtime.py")},
+        pip_requirements=requirements(libraries),
+    )
+    defaults = [
+        ParamSpec("max_new_tokens", "long", evaluate.max_new_tokens),
+        ParamSpec("num_beams", "long", evaluate.num_beams),
+        ParamSpec("temperature", "double", 0.0),
+        ParamSpec("top_p", "double", 1.0),
+        ParamSpec("batch_size", "long", 16),
+    ]
+    model = Model.load(str(folder))
+    signature = model.signature
+    assert signature
+    model.signature = ModelSignature(signature.inputs, signature.outputs, ParamSchema(defaults))
+    model.signature._is_signature_from_type_hint = True
+    model.model_size_bytes = None
+    model.save(str(folder / "MLmodel"))

@@ -1,0 +1,58 @@
+"""Reaches MLflow, and keeps its address's credentials out of every error."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+from sqlalchemy.exc import SQLAlchemyError
+
+from tuneloop.console import redact
+from tuneloop.errors import RunError, TransientError
+from tuneloop.project import Project
+
+SQLITE = "sqlite:///"
+MISSING = "RESOURCE_DOES_NOT_EXIST"
+
+
+class Connection:
+    """`MLFLOW_TRACKING_URI`, or else a database in the project."""
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.uri = os.environ.get("MLFLOW_TRACKING_URI") or f"{SQLITE}{project.state / 'mlflow.db'}"
+        self.registry_uri = os.environ.get("MLFLOW_REGISTRY_URI") or self.uri
+        # The first connection creates the tables, and two at once would collide.
+        with project.lock("mlflow"), self.errors():
+            self.client = MlflowClient(self.uri, self.registry_uri)
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        """Causes are cut off, as a traceback would print them unredacted."""
+        try:
+            yield
+        except (MlflowException, SQLAlchemyError, OSError) as error:
+            status = error.get_http_status_code() if isinstance(error, MlflowException) else 500
+            kind = TransientError if status >= 500 or status == 429 else RunError
+            mend = "Check MLFLOW_TRACKING_URI, and that MLflow's database and artifact store can be written."
+            raise kind(redact(f"MLflow at {self.uri} failed: {error}\n{mend}")) from None
+
+    def experiment(self, name: str) -> str:
+        """The id of a pipeline's experiment, which is created if need be."""
+        with self.project.lock("mlflow"):
+            experiment = self.client.get_experiment_by_name(name)
+            if experiment is None:
+                return str(self.client.create_experiment(name, self._artifact_location(name)))
+        if experiment.lifecycle_stage == "deleted":
+            mend = f"mlflow experiments restore --experiment-id {experiment.experiment_id}"
+            raise RunError(f"The MLflow experiment {name!r} was deleted. Bring it back with `{mend}`.")
+        return str(experiment.experiment_id)
+
+    def _artifact_location(self, name: str) -> str | None:
+        """A server decides for itself. A bare database would otherwise use the working directory."""
+        if self.uri.startswith(("http://", "https://", "databricks")):
+            return None
+        beside = Path(self.uri.removeprefix(SQLITE)).parent if self.uri.startswith(SQLITE) else self.project.state
+        return (beside.resolve() / "mlartifacts" / name).as_uri()

@@ -1,0 +1,51 @@
+"""All that it takes to trace a version back and rebuild it."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from tuneloop.records import Record
+from tuneloop.training.job import Launched
+
+FILE = "lineage.json"
+
+
+class Lineage(Record):
+    params: dict[str, Any]
+    """With overrides and defaults applied."""
+    data: dict[str, str]
+    """The hash of each source's contents."""
+    base_model: str
+    base_revision: str
+    git_commit: str | None
+    git_changes: list[str]
+    """Tracked files that differed from that commit."""
+    fingerprints: dict[str, str]
+    libraries: dict[str, str]
+    launches: list[Launched]
+    weights_sha256: str
+
+    @property
+    def tags(self) -> dict[str, str]:
+        """The part that is worth searching by."""
+        return {
+            "weights_sha256": self.weights_sha256,
+            "base_model": self.base_model,
+            "base_revision": self.base_revision,
+            "git_commit": self.git_commit or "none",
+            "libraries": json.dumps(self.libraries),
+            **{f"data.{split}": checksum for split, checksum in self.data.items()},
+        }
+
+
+def git_state(folder: Path) -> tuple[str | None, list[str]]:
+    """The commit and the changed files; no commit outside a repository, or in a new one."""
+    if not shutil.which("git") or not (commit := _git(folder, "rev-parse", "--verify", "--quiet", "HEAD").strip()):
+        return None, []
+    return commit, _git(folder, "diff", "--name-only", "-z", "HEAD").split("\0")[:-1]
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    return subprocess.run(["git", *arguments], cwd=folder, capture_output=True, text=True, errors="replace").stdout

@@ -1,0 +1,57 @@
+"""The MLflow model of a version. It is copied into each one, so it imports nothing from tuneloop."""
+
+import hashlib
+import importlib.util
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+from mlflow.models import set_model
+from mlflow.pyfunc.model import PythonModel
+
+
+def load_runtime(path: Path) -> Any:
+    """Import a version's own runtime, named for its contents so that versions can share a process."""
+    name = f"tuneloop_runtime_{hashlib.sha256(path.read_bytes()).hexdigest()[:16]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_loader(name, loader=None)
+        assert spec
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            # Not through a loader, which would write bytecode into the registered files.
+            exec(compile(path.read_bytes(), path, "exec"), vars(sys.modules[name]))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def as_list(model_input: Any) -> list[Any]:
+    """A DataFrame's columns are roles, but a lone column of any other name holds bare strings."""
+    if hasattr(model_input, "columns"):
+        columns = list(model_input.columns)
+        if len(columns) == 1 and columns[0] not in ("instruction", "input", "messages"):
+            return list(model_input[columns[0]])
+        return list(model_input.astype(object).where(model_input.notna(), None).to_dict("records"))
+    return [model_input] if isinstance(model_input, str | Mapping) else list(model_input)
+
+
+class TuneloopModel(PythonModel):
+    # An input is a string, a dictionary or a list of messages, which no MLflow schema can say. The runtime checks.
+    _skip_type_hint_validation = True
+
+    def load_context(self, context: Any) -> None:
+        self.runtime = load_runtime(Path(context.artifacts["runtime"]))
+        self.generator = self.runtime.Generator.load(Path(context.artifacts["model"]))
+        # A server calls from several threads, and a tokenizer holds its truncation setting between calls.
+        self.lock = Lock()
+
+    def predict(self, context: Any, model_input: list[Any], params: dict[str, Any] | None = None) -> list[str]:
+        decoding = self.runtime.Decoding(**(params or {}))
+        with self.lock:
+            return [answer.text for answer in self.generator.generate(as_list(model_input), decoding)]
+
+
+set_model(TuneloopModel())

@@ -1,0 +1,29 @@
+"""Uses a registered model as a service would."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import mlflow.pyfunc
+from transformers.utils import logging as transformers_logging
+
+from tuneloop.errors import InputError
+from tuneloop.project import Project
+from tuneloop.registry import bundle
+from tuneloop.registry.connection import Connection
+from tuneloop.registry.versions import REFERENCE, Versions
+
+
+def answer(project: Project, reference: str, request: Any, params: Mapping[str, Any]) -> tuple[int, str]:
+    """The version that `reference` names, and its output."""
+    if not (parts := REFERENCE.fullmatch(reference)):
+        raise InputError(f"{reference!r} names no model. Write NAME, NAME@ALIAS or NAME/VERSION.")
+    versions = Versions(Connection(project), parts["name"])
+    version = versions.named(parts["alias"], int(parts["number"]) if parts["number"] else None)
+    transformers_logging.disable_progress_bar()
+    with versions.files(version, bundle.FOLDER) as folder:
+        model = mlflow.pyfunc.load_model(str(folder))
+        try:
+            [output] = model.predict([request], params=dict(params))
+        except ValueError as error:
+            raise InputError(str(error)) from error
+    return version.version, str(output)

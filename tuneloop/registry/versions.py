@@ -1,0 +1,151 @@
+"""The versions of one registered model."""
+
+import json
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from mlflow.exceptions import MlflowException
+from mlflow.utils.file_utils import local_file_uri_to_path
+from mlflow.utils.uri import is_local_uri
+from pydantic import BaseModel, Field
+
+from tuneloop.errors import InputError, suggest
+from tuneloop.files import clone
+from tuneloop.registry.connection import MISSING, Connection
+from tuneloop.registry.verdict import FILE, REPORT, Verdict
+
+CHAMPION = "champion"
+FORMAT = "tuneloop.format"
+JUDGED = "tuneloop.judged."
+REFERENCE = re.compile(r"(?:models:/)?(?P<name>[^@/]+)(?:@(?P<alias>.+)|/(?P<number>\d+))?")
+
+
+class Version(BaseModel):
+    version: int
+    aliases: list[str]
+    verdict: str | None
+    """None until it has been judged."""
+    reason: str | None
+    metric: str | None
+    metrics: dict[str, float]
+    weights_sha256: str | None
+    created: datetime
+    run_id: str
+    tags: dict[str, str] = Field(exclude=True)
+
+
+class Versions:
+    def __init__(self, connection: Connection, name: str) -> None:
+        self.connection, self.client, self.name = connection, connection.client, name
+
+    def all(self) -> list[Version]:
+        with self.connection.errors():
+            if (model := self._model()) is None:
+                return []
+            page = self.client.search_model_versions(f"name = '{self.name}'", max_results=1000)
+            found = list(page)
+            while page.token:
+                page = self.client.search_model_versions(f"name = '{self.name}'", 1000, page_token=page.token)
+                found += page
+        return sorted((_version(entity, model.aliases) for entity in found), key=lambda version: version.version)
+
+    def champion(self) -> Version | None:
+        return next((version for version in self.all() if CHAMPION in version.aliases), None)
+
+    def named(self, alias: str | None, number: int | None) -> Version:
+        """By number, or by alias, which defaults to the champion."""
+        versions, alias = self.all(), alias or CHAMPION
+        for version in versions:
+            if version.version == number or (number is None and alias in version.aliases):
+                return version
+        if not versions:
+            raise InputError(f"No model {self.name!r} is registered. `tuneloop run` trains one.")
+        valid = [f"{self.name}@{a}" for v in versions for a in v.aliases] + [
+            f"{self.name}/{v.version}" for v in versions
+        ]
+        wanted = f"{self.name}@{alias}" if number is None else f"{self.name}/{number}"
+        raise InputError(f"There is no {wanted}. {suggest(wanted, valid)} `tuneloop models` shows each verdict.")
+
+    def create(self, source: str, run_id: str, tags: Mapping[str, str]) -> Version:
+        with self.connection.errors():
+            if self._model() is None:
+                self.client.create_registered_model(self.name)
+            return _version(self.client.create_model_version(self.name, source, run_id, {FORMAT: "1", **tags}), {})
+
+    def tag(self, version: Version, tags: Mapping[str, str]) -> None:
+        with self.connection.errors():
+            for key, value in tags.items():
+                if version.tags.get(key) != value:
+                    self.client.set_model_version_tag(self.name, str(version.version), key, value)
+
+    def promote(self, version: Version) -> None:
+        with self.connection.errors():
+            self.client.set_registered_model_alias(self.name, CHAMPION, str(version.version))
+
+    def record(self, version: Version, case: str, folder: Path) -> None:
+        """Keep the verdict and report in `folder` as the answer to `case`. The tag that says so comes last."""
+        verdict = Verdict.read(folder / FILE)
+        with self.connection.errors():
+            for name in (FILE, REPORT):
+                self.client.log_artifact(version.run_id, str(folder / name), f"verdicts/{case}")
+                self.client.log_artifact(version.run_id, str(folder / name))
+            for prefix, metrics in (("test", verdict.metrics), ("baseline", verdict.baseline)):
+                for metric, value in metrics.items():
+                    self.client.log_metric(version.run_id, f"{prefix}_{metric}", value)
+        self.tag(version, {**_verdict_tags(verdict), JUDGED + case: verdict.verdict})
+
+    def recall(self, version: Version, case: str, folder: Path) -> None:
+        """Put the recorded answer to `case` in `folder`, and show it on the version again."""
+        with self.files(version, f"verdicts/{case}") as recorded:
+            clone(recorded, folder)
+        self.tag(version, _verdict_tags(Verdict.read(folder / FILE)))
+
+    @contextmanager
+    def files(self, version: Version, path: str) -> Iterator[Path]:
+        """Some of the artifacts of a version's run, to read: in place if they are local, else in a passing copy."""
+        with tempfile.TemporaryDirectory(dir=self.connection.project.state) as scratch:
+            with self.connection.errors():
+                local = is_local_uri(uri := self.client.get_run(version.run_id).info.artifact_uri)
+                if local:
+                    found = Path(local_file_uri_to_path(uri), path).resolve(strict=True)
+                else:
+                    found = Path(self.client.download_artifacts(version.run_id, path, scratch))
+            yield found
+
+    def _model(self) -> Any:
+        try:
+            return self.client.get_registered_model(self.name)
+        except MlflowException as error:
+            if error.error_code != MISSING:
+                raise
+            return None
+
+
+def _verdict_tags(verdict: Verdict) -> dict[str, str]:
+    return {
+        "verdict": verdict.verdict,
+        "reason": verdict.reason,
+        "metric": verdict.metric,
+        "metrics": json.dumps(verdict.metrics),
+    }
+
+
+def _version(entity: Any, aliases: Mapping[str, Any]) -> Version:
+    tags = dict(entity.tags)
+    return Version(
+        version=int(entity.version),
+        aliases=sorted(alias for alias, number in aliases.items() if int(number) == int(entity.version)),
+        verdict=tags.get("verdict"),
+        reason=tags.get("reason"),
+        metric=tags.get("metric"),
+        metrics=json.loads(tags.get("metrics", "{}")) if FORMAT in tags else {},
+        weights_sha256=tags.get("weights_sha256"),
+        created=datetime.fromtimestamp(entity.creation_timestamp // 1000, UTC),
+        run_id=entity.run_id or "",
+        tags=tags,
+    )

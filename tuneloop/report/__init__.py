@@ -1,0 +1,1 @@
+"""One page, with no script and no outside file, that says why a version got its verdict."""

@@ -1,0 +1,59 @@
+"""The geometry of the report's charts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from tuneloop.evaluation.gate import Comparison
+from tuneloop.training.job import History
+
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 860, 260, 56, 20, 12, 28
+MOST_POINTS = 600
+
+
+@dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+    start: float
+    end: float
+
+    def __call__(self, value: float) -> float:
+        share = (value - self.low) / (self.high - self.low) if self.high > self.low else 0.5
+        return round(self.start + share * (self.end - self.start), 1)
+
+    def ticks(self, least_step: float = 0) -> list[float]:
+        """About five round values."""
+        rough = max((self.high - self.low) / 6, least_step)
+        if not rough:
+            return [self.low]
+        step = next(s for n in (1, 2, 5, 10) if (s := n * 10 ** math.floor(math.log10(rough))) >= rough)
+        return [n * step for n in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
+
+
+@dataclass(frozen=True)
+class LossChart:
+    x: Axis
+    y: Axis
+    training: Sequence[tuple[float, float]]
+    validation: Sequence[tuple[float, float]]
+    width: int = WIDTH
+    height: int = HEIGHT
+
+    @classmethod
+    def of(cls, history: History) -> "LossChart":
+        """A long run is averaged over neighbouring steps, to keep the page small."""
+        size = math.ceil(history.step / MOST_POINTS)
+        groups = [history.steps[at : at + size] for at in range(0, history.step, size)]
+        training = [(fmean(s.step for s in group), fmean(s.loss for s in group)) for group in groups]
+        validation = [(point.step, point.loss) for point in history.validations]
+        losses = [loss for _, loss in [*training, *validation]]
+        x, y = Axis(1, history.step, LEFT, WIDTH - RIGHT), Axis(min(losses), max(losses), HEIGHT - BOTTOM, TOP)
+        return cls(x, y, [(x(s), y(v)) for s, v in training], [(x(s), y(v)) for s, v in validation])
+
+
+def gain_axis(comparison: Comparison) -> Axis:
+    """Zero in the middle of a bar 160 wide."""
+    reach = max(abs(comparison.low), abs(comparison.high), abs(comparison.gain))
+    return Axis(-reach, reach, 6, 154)

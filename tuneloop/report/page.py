@@ -1,0 +1,54 @@
+"""Fills in the report."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from tuneloop.config import yaml
+from tuneloop.data.report import REASONS, DataReport
+from tuneloop.evaluation.gate import Pair
+from tuneloop.evaluation.job import Prediction, combine
+from tuneloop.evaluation.metrics import METRICS
+from tuneloop.registry.lineage import Lineage
+from tuneloop.registry.verdict import Verdict
+from tuneloop.report.charts import LossChart, gain_axis
+from tuneloop.training.job import Summary
+
+EXAMPLES_SHOWN = 5
+
+
+class Change(NamedTuple):
+    gain: float
+    candidate: Prediction
+    baseline: Prediction
+
+
+def render(verdict: Verdict, pairs: Sequence[Pair], summary: Summary, data: DataReport, lineage: Lineage) -> str:
+    def score(row: Prediction) -> float:
+        return combine([row.scores[verdict.metric]])
+
+    sign = METRICS[verdict.metric].sign
+    changes = [Change(sign * (score(ours) - score(theirs)), ours, theirs) for ours, theirs in pairs]
+    changes.sort(key=lambda change: change.gain)
+    environment = Environment(
+        loader=PackageLoader("tuneloop.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("page.html.jinja").render(
+        verdict=verdict,
+        summary=summary,
+        data=data,
+        lineage=lineage,
+        params=yaml.dump(lineage.params),
+        reasons=REASONS,
+        metrics=METRICS,
+        chart=LossChart.of(summary.history),
+        gain_axis=gain_axis,
+        score=score,
+        improved=[change for change in reversed(changes) if change.gain > 0][:EXAMPLES_SHOWN],
+        worsened=[change for change in changes if change.gain < 0][:EXAMPLES_SHOWN],
+    )

@@ -1,0 +1,1 @@
+"""New projects: presets, commented params and sample data."""

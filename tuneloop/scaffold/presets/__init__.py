@@ -1,0 +1,22 @@
+"""Ready-made pipelines. A preset is a YAML file here: a comment that describes it, and then the pipeline."""
+
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from tuneloop.config import yaml
+from tuneloop.errors import ParamsError, suggest
+
+FOLDER = Path(__file__).parent
+
+
+def names() -> list[str]:
+    return sorted(file.stem for file in FOLDER.glob("*.yaml"))
+
+
+def load(name: str) -> tuple[str, dict[str, Any]]:
+    """The comment and the pipeline."""
+    if name not in names():
+        raise ParamsError(f"--preset: there is no {name!r}. {suggest(name, names())}")
+    text = yaml.read_text(FOLDER / f"{name}.yaml")
+    return "".join(takewhile(lambda line: line.startswith("#"), text.splitlines(True))), yaml.parse(text, name)

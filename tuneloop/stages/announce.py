@@ -1,0 +1,15 @@
+"""Says what a stage did."""
+
+import logging
+
+from tuneloop.cache.store import Output
+from tuneloop.data import DATA, report
+
+log = logging.getLogger(__name__)
+
+
+def announce(name: str, output: Output) -> Output:
+    stage = output.manifest.stage
+    counts = report.DataReport.read(output.path / DATA / report.FILE).summary() if stage == "prepare" else None
+    log.info("%s: %s %s%s", name, stage, "ran" if output.ran else "is cached", f" ({counts})" if counts else "")
+    return output

@@ -1,0 +1,32 @@
+"""Runs stages without Prefect, as `dvc repro` does."""
+
+from typing import TYPE_CHECKING
+
+from tuneloop.cache.store import Output
+from tuneloop.project import Project
+from tuneloop.stages import evaluate, prepare, train
+from tuneloop.stages.announce import announce
+from tuneloop.stages.run import PipelineRun, exclusively
+
+if TYPE_CHECKING:
+    from tuneloop.stages.result import Result
+
+
+def run_until(project: Project, name: str, last: str) -> tuple[list[Output], "Result | None"]:
+    with exclusively(project, name):
+        return run_stages(PipelineRun(project, name), last)
+
+
+def run_stages(run: PipelineRun, last: str = "register") -> tuple[list[Output], "Result | None"]:
+    outputs: list[Output] = []
+    for stage in (prepare, train, evaluate):
+        work = stage.plan(run, *outputs)
+        outputs.append(run.store.get(work, run.force))
+        if outputs[-1].ran or work.stage == last:
+            announce(run.name, outputs[-1])
+        if work.stage == last:
+            return outputs, None
+    # Imported late, since MLflow takes seconds to load and the earlier stages are often cached.
+    from tuneloop.stages.register import register
+
+    return outputs, register(run, *outputs)

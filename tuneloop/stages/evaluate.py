@@ -1,0 +1,72 @@
+"""A model and test rows to predictions and scores. Candidates, champions and base models share one cache."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tuneloop.base_model import Pretrained
+from tuneloop.cache.code import code_digest
+from tuneloop.cache.digests import digest
+from tuneloop.cache.store import Output, Work
+from tuneloop.data import DATA, SPEC, TEST
+from tuneloop.evaluation.job import METRICS_FILE, PREDICTIONS, EvaluateJob
+from tuneloop.evaluation.metrics import METRICS
+from tuneloop.files import remove
+from tuneloop.recipes import RECIPES
+from tuneloop.stages.relay import run_shown
+from tuneloop.stages.run import PipelineRun
+from tuneloop.training.job import MODEL
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model to score."""
+
+    label: str
+    digest: str
+    open: Callable[[], AbstractContextManager[tuple[Pretrained, Path]]]
+    """Gives the model and the folder of its template. Called only if it must be scored, as it may download."""
+
+
+def plan(run: PipelineRun, data: Output, model: Output) -> Work:
+    folder = model.path / MODEL
+    candidate = Subject(
+        "evaluate", model.digest(MODEL), lambda: nullcontext((Pretrained(location=str(folder)), folder))
+    )
+    return replace(plan_for(run, data, candidate), published_in=run.artifacts)
+
+
+def base_model(run: PipelineRun, data: Output) -> Subject:
+    """The base model, prompted as the candidate is."""
+    identity = digest([run.base.identity, data.digest(f"{DATA}/{SPEC}")])
+    return Subject("evaluate the base model", identity, lambda: nullcontext((run.base, data.path / DATA)))
+
+
+def plan_for(run: PipelineRun, data: Output, subject: Subject) -> Work:
+    params, recipe = run.params, run.recipe
+    max_target_length = params.data.max_target_length or params.data.max_length
+    parts = [RECIPES.paths[params.recipe], recipe.objective(run.base.encoder_decoder)]
+    inputs = {
+        "model": subject.digest,
+        "rows": data.digest(f"{DATA}/{TEST}"),
+        "params": [params.recipe, params.evaluate, max_target_length],
+        "code": code_digest(__name__, EvaluateJob.module, *parts, *(METRICS.paths[name] for name in recipe.metrics)),
+    }
+
+    def build(folder: Path) -> None:
+        with subject.open() as (model, spec_in):
+            job = EvaluateJob(
+                launch=params.launch,
+                output=folder,
+                recipe=params.recipe,
+                model=model,
+                spec_in=spec_in,
+                rows=data.path / DATA / TEST,
+                evaluate=params.evaluate,
+                max_target_length=max_target_length,
+            )
+            run_shown(subject.label, job, run.workplace / "evaluate")
+        remove(run.workplace / "evaluate")
+
+    return Work("evaluate", digest(inputs), (PREDICTIONS, METRICS_FILE), build)

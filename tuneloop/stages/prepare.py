@@ -1,0 +1,29 @@
+"""Sources to token ids and splits."""
+
+from pathlib import Path
+
+from tuneloop.cache.code import code_digest
+from tuneloop.cache.digests import digest
+from tuneloop.cache.store import Work
+from tuneloop.data import DATA
+from tuneloop.recipes import RECIPES
+from tuneloop.stages.run import PipelineRun
+
+# Where the rows come from. Their contents are hashed in place of these.
+LOCATIONS = {"train", "validation", "test", "subset", "revision", "splits"}
+
+
+def plan(run: PipelineRun) -> Work:
+    def build(folder: Path) -> None:
+        from tuneloop.data.preparation import prepare
+
+        prepare(run.recipe, run.params.data, run.sources, run.base, folder / DATA)
+
+    inputs = {
+        "sources": {split: source.digest for split, source in run.sources.items()},
+        "params": run.params.data.model_dump(exclude=LOCATIONS),
+        "recipe": run.params.recipe,
+        "model": run.base.revision,
+        "code": code_digest(__name__, RECIPES.paths[run.params.recipe]),
+    }
+    return Work("prepare", digest(inputs), (DATA,), build, run.artifacts)

@@ -1,0 +1,67 @@
+"""One run of one pipeline: its params, and all that they name, pinned down before any work starts."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from tuneloop import base_model
+from tuneloop.base_model import Base
+from tuneloop.cache.store import Store
+from tuneloop.config.params import Params
+from tuneloop.config.schema import Pipeline
+from tuneloop.data import sources
+from tuneloop.errors import ParamsError
+from tuneloop.project import Project, in_experiment
+from tuneloop.recipes import RECIPES
+
+
+class PipelineRun:
+    def __init__(
+        self, project: Project, name: str, overrides: Sequence[str] = (), force: bool = False, promote: bool = True
+    ) -> None:
+        self.project, self.name, self.overrides, self.force = project, name, overrides, force
+        self.promote = promote and not in_experiment()
+        written = Params.read(project.params_file).pipeline(name, overrides)
+        self.recipe = RECIPES[written.recipe]
+        self.sources = sources.resolve(project, written.data)
+        self.base = base_model.resolve(project, written.model)
+        self.params = _fitted(written, self.base)
+        self.store = Store(project)
+
+    @property
+    def artifacts(self) -> Path:
+        return self.project.artifacts(self.name)
+
+    @property
+    def workplace(self) -> Path:
+        """Where workers keep checkpoints and logs."""
+        return self.project.state / "work" / self.name
+
+    def is_current(self) -> bool:
+        """Whether a run that started now would have the same params, data and base model."""
+        now = PipelineRun(self.project, self.name, self.overrides)
+        return (now.params, now.sources, now.base) == (self.params, self.sources, self.base)
+
+
+def exclusively(project: Project, name: str) -> AbstractContextManager[None]:
+    """Runs of one pipeline share its artifacts and its champion, so they take turns."""
+    return project.lock(f"pipeline-{name}", f"another run of {name}")
+
+
+def _fitted(params: Pipeline, base: Base) -> Pipeline:
+    """Check the params against the model, and hold the default length within its context."""
+    name, data = params.model.name, params.data
+    if RECIPES[params.recipe].encoder_decoder not in (None, base.encoder_decoder):
+        kind = "an encoder-decoder" if base.encoder_decoder else "not an encoder-decoder"
+        fitting = [other for other, recipe in RECIPES.items() if recipe.encoder_decoder == base.encoder_decoder]
+        raise ParamsError(f"recipe: {params.recipe} cannot train {name}, which is {kind}. Use {' or '.join(fitting)}.")
+    for key in ("precision", "export_precision"):
+        if getattr(params.train, key) == "fp16" and base.overflows_in_fp16:
+            raise ParamsError(f"train.{key}: T5 models such as {name} overflow in fp16. Use bf16 or fp32.")
+    if base.context is None:
+        return params
+    for key in sorted(data.model_fields_set & {"max_length", "max_target_length"}):
+        if (getattr(data, key) or 0) > base.context:
+            raise ParamsError(f"data.{key}: {name} has only {base.context} positions. Set it to that, or less.")
+    data = data.model_copy(update={"max_length": min(data.max_length, base.context)})
+    return params.model_copy(update={"data": data})

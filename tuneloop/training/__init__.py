@@ -1,0 +1,1 @@
+"""The training worker: one loop, which recipes and strategies plug into."""

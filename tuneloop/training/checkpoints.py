@@ -1,0 +1,69 @@
+"""Checkpoints that appear whole or not at all."""
+
+from pathlib import Path
+
+from tuneloop.files import files_under, flush, remove
+from tuneloop.launch.events import Notice
+from tuneloop.launch.world import World
+from tuneloop.records import Record
+from tuneloop.training.job import History
+from tuneloop.training.strategies.base import Strategy
+
+MANIFEST = "checkpoint.json"
+
+
+class Checkpoint(Record):
+    history: History
+    sizes: dict[str, int]
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, keep: int, world: World, strategy: Strategy) -> None:
+        self.folder, self.keep, self.world, self.strategy = folder, keep, world, strategy
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08}"
+
+    def save(self, history: History) -> None:
+        draft = self.folder / "draft"
+        if self.world.leads:
+            remove(draft)
+            draft.mkdir(parents=True)
+        self.world.barrier()
+        self.strategy.save(draft)
+        self.world.barrier()
+        if self.world.leads:
+            Checkpoint(history=history, sizes=_sizes(draft)).write(draft / MANIFEST)
+            flush(draft)
+            remove(self.path(history.step))
+            draft.rename(self.path(history.step))
+            best = history.best and self.path(history.best.step)
+            for old in self._saved()[: -self.keep]:
+                if old != best:
+                    remove(old)
+
+    def resume(self) -> History:
+        """Restore the latest whole checkpoint, if there is one, and return how the run got there."""
+        for path in reversed(self._saved()):
+            if history := _whole(path):
+                self.strategy.restore(path)
+                self.world.emit(Notice(text=f"Resuming after step {history.step}."))
+                return history
+            self.world.emit(Notice(text=f"The checkpoint {path} is damaged, and is passed over.", warning=True))
+        return History()
+
+    def _saved(self) -> list[Path]:
+        return sorted(self.folder.glob("step-*"))
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    files = (file for file in files_under(folder) if file.name != MANIFEST)
+    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
+
+
+def _whole(folder: Path) -> History | None:
+    try:
+        checkpoint = Checkpoint.read(folder / MANIFEST)
+    except (FileNotFoundError, ValueError):
+        return None
+    return checkpoint.history if checkpoint.sizes.items() <= _sizes(folder).items() else None

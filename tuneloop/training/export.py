@@ -1,0 +1,67 @@
+"""Turns trained weights into a plain Hugging Face folder."""
+
+import hashlib
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from transformers import AutoTokenizer
+
+from tuneloop.data import trained_on
+from tuneloop.runtime import SPEC_FILE, Prompter, Spec, generation_config
+from tuneloop.training import models, precision
+from tuneloop.training.job import ADAPTER
+from tuneloop.training.strategies.base import Strategy
+
+
+@torch.no_grad()
+def export(strategy: Strategy, folder: Path) -> None:
+    """Pour the trained weights into a fresh fp32 copy of the base, on the first rank alone.
+
+    So the export is the same whatever wrapped, sharded or rounded the model in training.
+    """
+    job = strategy.job
+    if not strategy.world.leads:
+        for _ in strategy.trained_weights():
+            pass
+        return
+    model = models.load(job, torch.float32)
+    parameters = dict(models.network_of(model).named_parameters())
+    for name, weight in strategy.trained_weights():
+        parameters[name].copy_(weight)
+    if job.model.lora:
+        _save_adapter(model, job.base.commit, folder / ADAPTER)
+        model = model.merge_and_unload(safe_merge=True)
+
+    tokenizer = AutoTokenizer.from_pretrained(job.base.location, **job.base.options)
+    stop_ids = Prompter(Spec.read(job.data), tokenizer).stop_ids
+    model.generation_config = generation_config(model, stop_ids, tokenizer.pad_token_id)
+    model.to(precision.for_export(job.train.export_precision, strategy.precision, model.num_parameters()))
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    for name in (SPEC_FILE, trained_on.FILE):
+        shutil.copyfile(job.data / name, folder / name)
+
+
+def _save_adapter(model: Any, commit: str | None, folder: Path) -> None:
+    config = model.active_peft_config
+    config.revision, config.target_modules = commit, sorted(config.target_modules)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    # A model card of blanks.
+    (folder / "README.md").unlink(missing_ok=True)
+
+
+def weights_sha256(folder: Path) -> str:
+    """The hash of each tensor's name, dtype and bytes, in the order of their names, however they are filed."""
+    checksum = hashlib.sha256()
+    with ExitStack() as stack:
+        files = [stack.enter_context(safe_open(path, "pt")) for path in folder.glob("*.safetensors")]
+        holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+        for name in sorted(holders):
+            tensor = holders[name].get_tensor(name)
+            checksum.update(f"{name}\0{tensor.dtype}\0".encode())
+            checksum.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return checksum.hexdigest()

@@ -1,0 +1,75 @@
+"""What a training worker is told, and what it leaves beside the model."""
+
+import csv
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from tuneloop.base_model import Base
+from tuneloop.config.schema import ModelParams, TrainParams
+from tuneloop.launch.events import Step, Validation
+from tuneloop.launch.job import Job
+from tuneloop.records import Record
+
+MODEL, ADAPTER, SUMMARY, STEPS = "model", "adapter", "training.json", "steps.csv"
+COLUMNS = ("step", "loss", "grad_norm", "learning_rate", "tokens", "seconds")
+
+
+class TrainJob(Job):
+    module = "tuneloop.training.worker"
+    always_distributed = True
+
+    objective: str
+    """The `module:class` path of the loss."""
+    base: Base
+    model: ModelParams
+    train: TrainParams
+    data: Path
+    checkpoints: Path
+
+
+class Launched(BaseModel):
+    """The conditions from one step on. Equal conditions and libraries give equal weights."""
+
+    first_step: int
+    processes: int
+    micro_batch_size: int
+    threads: int
+    device: str
+    precision: str
+
+
+class History(Record):
+    """Where a run stands. Data order and random draws follow from the step, so this is all the loop's state."""
+
+    steps: list[Step] = []
+    validations: list[Validation] = []
+    launches: list[Launched] = []
+
+    @property
+    def step(self) -> int:
+        return len(self.steps)
+
+    @property
+    def best(self) -> Validation | None:
+        return min(self.validations, key=lambda validation: validation.loss, default=None)
+
+    @property
+    def validations_since_best(self) -> int:
+        best = self.best
+        return sum(validation.step > best.step for validation in self.validations) if best else 0
+
+    def write_csv(self, path: Path) -> None:
+        with path.open("w", newline="") as file:
+            writer = csv.writer(file, lineterminator="\n")
+            writer.writerow(COLUMNS)
+            writer.writerows([getattr(step, column) for column in COLUMNS] for step in self.steps)
+
+
+class Summary(Record):
+    weights_sha256: str
+    exported_step: int
+    trainable_parameters: int
+    total_parameters: int
+    libraries: dict[str, str]
+    history: History

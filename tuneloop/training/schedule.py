@@ -1,0 +1,49 @@
+"""Which rows and which learning rate each step gets. Steps count from 1."""
+
+import math
+
+import numpy as np
+
+from tuneloop.config.schema import TrainParams
+
+VALIDATIONS = 5
+
+
+class Schedule:
+    """Depends on neither the number of processes nor the steps already taken, so any run can resume anywhere."""
+
+    def __init__(self, params: TrainParams, examples: int) -> None:
+        assert params.learning_rate
+        self.params, self.examples, self.peak = params, examples, params.learning_rate
+        self.steps_in_epoch = math.ceil(examples / params.batch_size)
+        self.total = params.steps or max(1, round((params.epochs or 0) * self.steps_in_epoch))
+        self.warmup = round(params.warmup * self.total if params.warmup < 1 else params.warmup)
+        self._order = (-1, np.arange(0))
+
+    def rows(self, step: int) -> list[int]:
+        """The global batch. Each epoch has a new order, and its last batch may be short."""
+        epoch, batch = divmod(step - 1, self.steps_in_epoch)
+        if self._order[0] != epoch:
+            self._order = epoch, np.random.default_rng([self.params.seed, epoch]).permutation(self.examples)
+        size = self.params.batch_size
+        return [int(row) for row in self._order[1][batch * size : (batch + 1) * size]]
+
+    def learning_rate(self, step: int) -> float:
+        """No step has a rate of zero, so none is wasted."""
+        if step <= self.warmup:
+            return self.peak * step / self.warmup
+        done = (step - 1 - self.warmup) / (self.total - self.warmup)
+        factor = {
+            "constant": 1,
+            "linear": 1 - done,
+            "cosine": (1 + math.cos(math.pi * done)) / 2,
+            "step": self.params.lr_decay ** ((step - 1) // self.steps_in_epoch),
+        }
+        return self.peak * factor[self.params.lr_schedule]
+
+    def validates(self, step: int) -> bool:
+        return step == self.total or step % (self.params.validation_steps or math.ceil(self.total / VALIDATIONS)) == 0
+
+    def seed(self, step: int, rank: int) -> int:
+        """For dropout: each rank draws its own noise."""
+        return int(np.random.SeedSequence([self.params.seed, step, rank]).generate_state(1)[0])

@@ -1,0 +1,84 @@
+"""One training process: load, resume, loop, export."""
+
+import os
+import signal
+from pkgutil import resolve_name
+from threading import Event
+
+import torch
+
+from tuneloop.launch.events import Notice
+from tuneloop.launch.world import World, serve
+from tuneloop.libraries import versions
+from tuneloop.recipes.objectives.base import Objective
+from tuneloop.training import models, precision
+from tuneloop.training.checkpoints import Checkpoints
+from tuneloop.training.export import export, weights_sha256
+from tuneloop.training.job import MODEL, STEPS, SUMMARY, Launched, Summary, TrainJob
+from tuneloop.training.loop import Loop
+from tuneloop.training.strategies import STRATEGIES
+from tuneloop.training.strategies.base import Strategy, trainable
+
+stop = Event()
+
+
+def train(job: TrainJob, world: World) -> None:
+    if job.train.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    strategy = STRATEGIES[job.train.strategy](job, world, precision.choose(job.train.precision, world.device, job.base))
+    objective = _objective(strategy)
+    trained = sum(weight.numel() for weight in trainable(objective).values())
+    total = sum(weight.numel() for weight in objective.parameters())
+    strategy.wrap(objective)
+    setting = f"{job.train.strategy}, {world.size} × {world.device.type}, {strategy.precision}"
+    world.emit(Notice(text=f"Training {trained:,} of {total:,} parameters ({setting})."))
+
+    checkpoints = Checkpoints(job.checkpoints, job.train.keep_checkpoints, world, strategy)
+    history = checkpoints.resume()
+    history.launches.append(_launched(strategy, history.step + 1))
+    Loop(objective, strategy, checkpoints, stop).run(history)
+
+    step = history.best.step if job.train.early_stopping and history.best else history.step
+    if step != history.step:
+        world.emit(Notice(text=f"Exporting step {step}, which has the lowest validation loss."))
+        strategy.restore(checkpoints.path(step))
+    export(strategy, job.output / MODEL)
+    if world.leads:
+        history.write_csv(job.output / STEPS)
+        Summary(
+            weights_sha256=weights_sha256(job.output / MODEL),
+            exported_step=step,
+            trainable_parameters=trained,
+            total_parameters=total,
+            libraries=versions(),
+            history=history,
+        ).write(job.output / SUMMARY)
+
+
+def _objective(strategy: Strategy) -> Objective:
+    job = strategy.job
+    network = models.network_of(models.load(job, strategy.dtype))
+    if job.train.gradient_checkpointing:
+        network.gradient_checkpointing_enable({"use_reentrant": False})
+    objective: Objective = resolve_name(job.objective)(network)
+    if objective.note:
+        strategy.world.emit(Notice(text=objective.note))
+    return objective
+
+
+def _launched(strategy: Strategy, first_step: int) -> Launched:
+    device = strategy.world.device
+    return Launched(
+        first_step=first_step,
+        processes=strategy.world.size,
+        micro_batch_size=strategy.job.launch.micro_batch_size,
+        threads=torch.get_num_threads(),
+        device=torch.cuda.get_device_name() if device.type == "cuda" else torch.backends.cpu.get_cpu_capability(),
+        precision=strategy.precision,
+    )
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    serve(TrainJob, train)

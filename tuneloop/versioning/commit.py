@@ -1,0 +1,46 @@
+"""Tells DVC what a flow has made, so that `dvc status` is clean and `dvc push` has it all."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from tuneloop.errors import RunError, TransientError
+from tuneloop.project import Project
+from tuneloop.versioning import graph
+
+
+@contextlib.contextmanager
+def repository(project: Project) -> Iterator[Any]:
+    from dvc.exceptions import DvcException
+    from dvc.lock import LockError
+    from dvc.repo import Repo
+
+    # Its advice, such as which files to add to git, is for people who typed a DVC command.
+    logging.getLogger("dvc").setLevel(logging.ERROR)
+    try:
+        with project.lock("dvc"), contextlib.chdir(project.root), Repo(str(project.root)) as repo:
+            yield repo
+    except LockError as error:
+        raise TransientError(f"Another DVC command is running: {error}") from error
+    except DvcException as error:
+        raise RunError(f"DVC failed: {error}\nNo work is lost. Mend this, and run again.") from error
+
+
+def commit(project: Project, pipeline: str) -> None:
+    import networkx
+
+    with repository(project) as repo:
+        stages = {stage.addressing: stage for stage in repo.index.graph}
+        names = [graph.CHECK, *graph.stage_names(pipeline)]
+        upstream = networkx.descendants(repo.index.graph, stages[names[-1]])
+        for name in [*(stage.addressing for stage in upstream if _holds_data(stage)), *names]:
+            if repo.status([name]):
+                repo.commit(name, force=True)
+
+
+def _holds_data(stage: Any) -> bool:
+    """Data under `dvc add`, or outputs that are meant to be edited. Any other stage is its command's to make."""
+    if stage.is_data_source:
+        return not stage.is_import
+    return all(out.persist for out in stage.outs) and not stage.deps and not stage.changed_stage()

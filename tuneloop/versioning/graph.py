@@ -1,0 +1,102 @@
+"""The DVC stages that follow from params.yaml."""
+
+import glob
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from tuneloop.cache.store import manifest_name
+from tuneloop.config.params import Params
+from tuneloop.data import DATA, SPEC, TEST, TRAIN, VALIDATION, sources, trained_on
+from tuneloop.evaluation.job import METRICS_FILE, PREDICTIONS
+from tuneloop.project import Project
+from tuneloop.registry import verdict
+from tuneloop.training.job import MODEL, STEPS, SUMMARY
+
+STAGES = ("prepare", "train", "evaluate", "register")
+CHECK = "tuneloop-check"
+CODE_LINK, CODE_STAMP = ".tuneloop/code", "artifacts/tuneloop.json"
+Stage = dict[str, Any]
+
+
+def stage_names(pipeline: str) -> list[str]:
+    return [f"{pipeline}-{stage}" for stage in STAGES]
+
+
+def is_ours(stage: Any) -> bool:
+    return isinstance(stage, dict) and str(stage.get("cmd")).startswith(("tuneloop stage ", "tuneloop sync "))
+
+
+def stages(project: Project, params: Params) -> dict[str, Stage]:
+    """Every stage depends on the check, which stops `dvc repro` if these stages are out of date."""
+    check = {
+        "desc": "Written by `tuneloop sync` from params.yaml, like each stage that calls `tuneloop stage`.",
+        "cmd": "tuneloop sync --check",
+        "deps": [CODE_LINK],
+        "params": ["pipelines"],
+        "outs": [{CODE_STAMP: {"cache": False}}],
+    }
+    return {CHECK: check} | {name: stage for p in params.names for name, stage in _stages(project, params, p).items()}
+
+
+def _stages(project: Project, params: Params, name: str) -> dict[str, Stage]:
+    pipeline = params.pipeline(name)
+
+    def made(*entries: str) -> list[str]:
+        return [f"artifacts/{name}/{entry}" for entry in entries]
+
+    def stage(kind: str, deps: list[str], sections: list[str], **outputs: Any) -> Stage:
+        # DVC refuses a section that is listed and missing.
+        keys = [f"pipelines.{name}.{section}" for section in sections if section in params.written[name]]
+        listed = {"deps": [CODE_STAMP, *dict.fromkeys(deps)], "params": keys, **outputs}
+        return {"cmd": f"tuneloop stage {kind} {name}"} | {key: value for key, value in listed.items() if value}
+
+    base = [f"${{pipelines.{name}.model.name}}"] if _is_folder(project, pipeline.model.name) else []
+    data = [_dependency(project, f"{name}.data.{split}", text) for split, text in pipeline.data.sources.items()]
+    training_data = made(*(f"{DATA}/{file}" for file in (TRAIN, VALIDATION, SPEC, trained_on.FILE)))
+    built = [
+        stage(
+            "prepare",
+            [*filter(None, data), *base],
+            ["recipe", "model", "data"],
+            outs=made(DATA, manifest_name("prepare")),
+            always_changed=None in data,
+        ),
+        stage(
+            "train",
+            [*training_data, *base],
+            ["model", "train"],
+            outs=made(MODEL, SUMMARY, manifest_name("train")),
+            plots=[{path: {"x": "step", "y": "loss"}} for path in made(STEPS)],
+        ),
+        stage(
+            "evaluate",
+            made(MODEL, f"{DATA}/{TEST}"),
+            ["data", "evaluate"],
+            outs=made(PREDICTIONS, manifest_name("evaluate")),
+            metrics=made(METRICS_FILE),
+        ),
+        # Uncached outputs keep DVC from replaying an old verdict without asking the registry.
+        stage(
+            "register",
+            made(MODEL, PREDICTIONS, manifest_name("evaluate")),
+            ["gate"],
+            outs=[{path: {"cache": False}} for path in made(verdict.FILE, verdict.REPORT)],
+        ),
+    ]
+    return dict(zip(stage_names(name), built, strict=True))
+
+
+def _is_folder(project: Project, text: str) -> bool:
+    return project.path(text).is_dir()
+
+
+def _dependency(project: Project, key: str, text: str) -> str | None:
+    """What DVC can watch for a source. With nothing to watch, the stage must look for itself each time."""
+    if sources.is_hub_dataset(project, text):
+        return None
+    if sources.is_glob(project, text) or text.startswith("~"):
+        fixed = Path(*takewhile(lambda part: not glob.has_magic(part), Path(text).expanduser().parts))
+        return None if project.root.is_relative_to(project.path(str(fixed)).resolve()) else fixed.as_posix()
+    # A reference, so that `dvc exp run -S` can point it at other data.
+    return f"${{pipelines.{key}}}"
