@@ -19,7 +19,7 @@ lint: .venv/.installed-dev
 
 # Pins what .venv holds now.
 lock: .venv/.installed-dev
-	.venv/bin/python -m pip freeze --exclude-editable | sed 's/+.*//' > requirements.lock
+	.venv/bin/python -m pip freeze --all --exclude pip --exclude-editable | sed 's/+.*//' > requirements.lock
 
 .venv/bin/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name one with PYTHON=.")'

@@ -36,7 +36,7 @@ class TransientError(RunError):
 
 def suggest(word: object, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest of `valid`, or all of them when none is near."""
-    options = list(valid)
+    options = {option.lower(): option for option in valid}
     if nearest := difflib.get_close_matches(str(word).lower(), options, n=1, cutoff=0.6):
-        return f"Did you mean {nearest[0]!r}?"
-    return f"Choose from: {', '.join(options)}." if options else "There are none to choose from."
+        return f"Did you mean {options[nearest[0]]!r}?"
+    return f"Choose from: {', '.join(options.values())}." if options else "There are none to choose from."

@@ -22,10 +22,12 @@ def upload(run: Run, weights: Path, origin: Lineage, evaluate: EvaluateParams) -
     """Returns the model's URI."""
     with tempfile.TemporaryDirectory() as scratch, run.connection.errors():
         folder = Path(scratch, FOLDER)
-        with warnings.catch_warnings():
-            # MLflow points out that it will not check inputs, which is as intended.
-            warnings.filterwarnings("ignore", message=".*type hint", category=UserWarning)
+        with warnings.catch_warnings(record=True) as raised:
             _save_without_weights(folder, evaluate, origin.libraries)
+        # MLflow points out, past any filter, that it will not check inputs. That is as intended.
+        for warning in raised:
+            if "type hint" not in str(warning.message):
+                warnings.warn(warning.message, stacklevel=1)
         origin.write(folder / lineage.FILE)
         run.client.log_artifacts(run.id, str(folder), FOLDER)
         run.client.log_artifacts(run.id, str(weights), WEIGHTS)

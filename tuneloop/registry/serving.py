@@ -20,6 +20,7 @@ def answer(project: Project, reference: str, request: Any, params: Mapping[str, 
     versions = Versions(Connection(project), parts["name"])
     version = versions.named(parts["alias"], int(parts["number"]) if parts["number"] else None)
     transformers_logging.disable_progress_bar()
+    transformers_logging.set_verbosity_error()
     with versions.files(version, bundle.FOLDER) as folder:
         model = mlflow.pyfunc.load_model(str(folder))
         try:

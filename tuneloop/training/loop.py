@@ -9,7 +9,7 @@ import torch
 from tuneloop.data import TRAIN, VALIDATION
 from tuneloop.data.examples import Examples
 from tuneloop.data.rows import Example
-from tuneloop.errors import RunError, TransientError
+from tuneloop.errors import ParamsError, RunError, TransientError
 from tuneloop.launch.events import Notice, Step, Validation
 from tuneloop.recipes.objectives.base import Objective
 from tuneloop.training.batches import MicroBatch, micro_batches
@@ -27,6 +27,8 @@ class Loop:
         self.held_out = Examples(self.job.data / VALIDATION)
         self.schedule = Schedule(self.params, len(self.examples))
         self.saved_at = time.monotonic()
+        if self.params.early_stopping and not self.held_out:
+            raise ParamsError("train.early_stopping needs validation rows. Raise data.validation_fraction.")
 
     def run(self, history: History) -> None:
         """Carry `history` on to the end of the run."""

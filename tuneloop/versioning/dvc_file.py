@@ -39,8 +39,12 @@ def sync(project: Project) -> bool:
     return bool(stale)
 
 
+def stale_stages(project: Project) -> list[str]:
+    return _compare(project)[2]
+
+
 def check(project: Project) -> None:
-    if stale := _compare(project)[2]:
+    if stale := stale_stages(project):
         raise ParamsError(
             f"dvc.yaml disagrees with params.yaml about {', '.join(stale)}. Run `tuneloop sync`, and try again."
         )

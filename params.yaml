@@ -1,0 +1,27 @@
+# docs/params.md lists every key. `tuneloop run -S train.steps=5` overrides one for a single run.
+pipelines:
+  # FLAN-T5-small learns to sum up synthetic support tickets.
+  summarize:
+    recipe: seq2seq
+    model:
+      name: google/flan-t5-small
+    data:
+      train: data/tickets.jsonl
+      prefix: "summarize: "
+      max_length: 256
+    train:
+      steps: 60
+      batch_size: 8
+      learning_rate: 3e-4
+      seed: 42
+    launch:
+      processes: 1
+      micro_batch_size: 8
+    evaluate:
+      limit: 200
+      max_new_tokens: 48
+    gate:
+      metric: rougeL
+      min_gain: 0
+      guards:
+        stop_rate: {min: 90}

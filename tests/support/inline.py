@@ -1,0 +1,27 @@
+"""A backend that runs the real workers in the test's own process, which saves starting Python and torch again."""
+
+import traceback
+
+from tuneloop.evaluation.job import EvaluateJob
+from tuneloop.evaluation.worker import evaluate
+from tuneloop.launch.backend import Backend
+from tuneloop.launch.world import World, describe
+from tuneloop.training.worker import train
+
+
+class InlineBackend(Backend):
+    def start(self):
+        self.folder.log_file.touch()
+        job, self.status = type(self.job).read(self.folder.job_file), 0
+        try:
+            (evaluate if isinstance(job, EvaluateJob) else train)(job, World.join(self.folder, job.launch))
+        except Exception as error:  # noqa: BLE001
+            traceback.print_exc()
+            self.folder.record(describe(error, 0))
+            self.status = 1
+
+    def wait(self, seconds):
+        return self.status
+
+    def stop(self):
+        """The work ended inside `start`."""

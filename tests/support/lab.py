@@ -1,0 +1,102 @@
+"""A small project to try things in."""
+
+import csv
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+from random import Random
+
+from tuneloop.config import yaml
+from tuneloop.data.report import DataReport
+from tuneloop.project import Project
+from tuneloop.registry.connection import Connection
+from tuneloop.registry.versions import Versions
+from tuneloop.scaffold.samples import summary_row
+from tuneloop.stages.direct import run_stages
+from tuneloop.stages.run import PipelineRun
+from tuneloop.training.job import Summary
+
+REPOSITORY = Path(__file__).parents[2]
+NAME = "tiny"
+
+
+def tickets(count, seed=0):
+    random = Random(seed)
+    return [summary_row(random) for _ in range(count)]
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def shell(*command, cwd, status=0, env=None):
+    done = subprocess.run(
+        list(map(str, command)), cwd=cwd, capture_output=True, text=True, env=os.environ | (env or {})
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+class Lab:
+    def __init__(self, root, models, registry=None):
+        self.root, self.models, self.project = root, models, Project(root)
+        self.artifacts = self.project.artifacts(NAME)
+        self.write("data/train.jsonl", tickets(80))
+        self.write("data/test.jsonl", tickets(32, seed=1))
+        if registry:
+            shutil.copy(registry, self.project.state)
+        self.params = {
+            "recipe": "sft",
+            "model": {"name": models()},
+            "data": {"train": "data/train.jsonl", "test": "data/test.jsonl"},
+            "train": {"steps": 6, "learning_rate": 0.01, "precision": "fp32"},
+            "launch": {"backend": "inline", "device": "cpu"},
+            "evaluate": {"max_new_tokens": 4},
+            "gate": {"metric": "loss"},
+        }
+        self.set()
+
+    def write(self, path, rows):
+        write_rows(self.root / path, rows)
+
+    def set(self, **sections):
+        """Change params.yaml: `set(train={"steps": 3})`."""
+        for key, value in sections.items():
+            self.params[key] = self.params.get(key, {}) | value if isinstance(value, dict) else value
+        self.project.params_file.write_text(yaml.dump({"pipelines": {NAME: self.params}}))
+        return self
+
+    def use(self, kind, **options):
+        recipe = "seq2seq" if kind in ("t5", "bart") else "sft"
+        return self.set(recipe=recipe, model={"name": self.models(kind, **options)})
+
+    def until(self, stage, *overrides, **options):
+        return run_stages(PipelineRun(self.project, NAME, overrides, **options), stage)[0]
+
+    def prepare(self, *overrides):
+        self.until("prepare", *overrides)
+        return DataReport.read(self.artifacts / "data/report.json")
+
+    def train(self, *overrides, **options):
+        self.until("train", *overrides, **options)
+        return Summary.read(self.artifacts / "training.json")
+
+    def run(self, *overrides, **options):
+        return run_stages(PipelineRun(self.project, NAME, overrides, **options))[1]
+
+    def ran(self, *overrides, **options):
+        return [stage for stage, state in self.run(*overrides, **options).stages.items() if state == "ran"]
+
+    @property
+    def versions(self):
+        return Versions(Connection(self.project), NAME)
+
+    def lines(self, artifact):
+        return [json.loads(line) for line in (self.artifacts / artifact).read_bytes().splitlines()]
+
+    def column(self, name):
+        with (self.artifacts / "steps.csv").open() as file:
+            return [float(row[name]) for row in csv.DictReader(file)]

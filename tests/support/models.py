@@ -1,0 +1,87 @@
+"""Tiny models with random weights, and a real byte-level tokenizer."""
+
+from functools import cache
+from random import Random
+
+import torch
+from tokenizers import Tokenizer, decoders, pre_tokenizers, processors, trainers
+from tokenizers.models import BPE
+from transformers import AutoConfig, PreTrainedTokenizerFast
+
+from tuneloop.runtime import auto_class
+from tuneloop.scaffold.samples import summary_row
+
+PAD, EOS, BOS, END_OF_TURN = range(4)
+CHAT = (
+    "{{ bos_token }}{% for turn in messages %}{{ turn.role ~ '\n' ~ turn.content ~ '<end>\n' }}{% endfor %}"
+    "{{ 'assistant\n' if add_generation_prompt }}"
+)
+CAUSAL = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4)
+GROUPED = dict(CAUSAL, num_key_value_heads=2, head_dim=8, max_position_embeddings=512)
+SIZES = {
+    "gpt2": dict(n_embd=32, n_layer=2, n_head=4, n_positions=256),
+    "gpt_neox": CAUSAL,
+    "gpt_neo": dict(
+        hidden_size=32, num_layers=2, num_heads=4, attention_types=[[["global", "local"], 1]], window_size=8
+    ),
+    "mistral": dict(GROUPED, sliding_window=8),
+    "t5": dict(d_model=32, d_kv=8, d_ff=64, num_layers=2, num_heads=4, dropout_rate=0.0, decoder_start_token_id=PAD),
+    "bart": dict(
+        d_model=32,
+        **{
+            f"{side}_{key}": n
+            for side in ("encoder", "decoder")
+            for key, n in (("layers", 1), ("ffn_dim", 64), ("attention_heads", 4))
+        },
+        decoder_start_token_id=EOS,
+        dropout=0.0,
+    ),
+}
+
+
+@cache
+def _trained(size):
+    random = Random(0)
+    tokenizer = Tokenizer(BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=["<pad>", "</s>", "<s>", "<end>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([" ".join(summary_row(random).values()) for _ in range(200)], trainer)
+    return tokenizer.to_str()
+
+
+def tokenizer(encoder_decoder=False, chat=False, size=800):
+    """A causal one adds BOS and has no pad token, as Llama's. The other adds EOS, as T5's."""
+    core = Tokenizer.from_str(_trained(size))
+    core.post_processor = processors.TemplateProcessing(
+        single="$A </s>" if encoder_decoder else "<s> $A", special_tokens=[("</s>", EOS), ("<s>", BOS)]
+    )
+    special = {"pad_token": "<pad>"} if encoder_decoder else {"bos_token": "<s>"}
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="</s>", chat_template=CHAT if chat else None, **special
+    )
+
+
+def network(kind, size=800, **changes):
+    tokens = dict(vocab_size=size, pad_token_id=PAD, eos_token_id=EOS, bos_token_id=BOS)
+    config = AutoConfig.for_model(kind, **SIZES.get(kind, GROUPED) | tokens | changes)
+    torch.manual_seed(0)
+    return auto_class(config.is_encoder_decoder).from_config(config).eval()
+
+
+class TinyModels:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __call__(self, kind="llama", chat=False, size=800):
+        """The folder of a saved model."""
+        path = self.folder / f"{kind}-{chat}-{size}"
+        if not path.exists():
+            model = network(kind, size)
+            model.save_pretrained(path)
+            tokenizer(model.config.is_encoder_decoder, chat, size).save_pretrained(path)
+        return str(path)

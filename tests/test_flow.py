@@ -1,0 +1,80 @@
+"""The Python API, against one real Prefect server."""
+
+import pytest
+from prefect.client.orchestration import get_client
+from prefect.events.worker import EventsWorker
+
+from tests.support.inline import InlineBackend
+from tests.support.lab import shell, tickets
+from tests.support.waiting import eventually
+from tuneloop.errors import DataError, RunError
+from tuneloop.flows import retrain, session
+from tuneloop.versioning.setup import init_dvc
+
+
+@pytest.fixture(scope="module", autouse=True)
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    (folder / "params.yaml").touch()
+    with session(folder):
+        yield
+
+
+def latest_tasks():
+    """The state and number of tries of each task in the latest flow run."""
+    EventsWorker.drain_all()
+    with get_client(sync_client=True) as client:
+        flow_run = max(client.read_flow_runs(), key=lambda run: run.created)
+        runs = [run for run in client.read_task_runs() if run.flow_run_id == flow_run.id]
+    return {run.name.rpartition("-")[0]: (run.state.name, run.run_count) for run in runs}
+
+
+def test_a_second_run_hits_prefects_cache_until_the_output_is_gone(lab):
+    first = retrain("tiny", project=lab.root)
+    assert (set(first.stages.values()), first.promoted) == ({"ran"}, True)
+    second = retrain("tiny", project=str(lab.root))
+    assert (set(second.stages.values()), second.weights_sha256) == ({"cached"}, first.weights_sha256)
+    eventually(lambda: [latest_tasks().get(s, [0])[0] for s in ("prepare", "train", "evaluate")] == ["Cached"] * 3)
+
+    for path in lab.root.rglob("predictions.jsonl"):
+        path.unlink()
+    assert retrain("tiny", project=lab.root).stages["evaluate"] == "ran"
+
+
+def test_a_passing_fault_is_retried(lab, monkeypatch):
+    faults, start = [ConnectionResetError("dropped")], InlineBackend.start
+
+    def flaky(backend):
+        if faults:
+            raise faults.pop()
+        start(backend)
+
+    monkeypatch.setattr(InlineBackend, "start", flaky)
+    assert retrain("tiny", project=lab.root).promoted
+    eventually(lambda: latest_tasks().get("train") == ("Completed", 2))
+
+
+@pytest.mark.parametrize(
+    ("override", "error", "task"),
+    [("data.max_length=4", DataError, "prepare"), ("train.learning_rate=1e30", RunError, "train")],
+)
+def test_a_lasting_fault_is_not(lab, override, error, task):
+    with pytest.raises(error):
+        retrain("tiny", project=lab.root, overrides=[override])
+    eventually(lambda: latest_tasks().get(task) == ("Failed", 1))
+
+
+def test_data_that_changes_in_mid_run_is_not_recorded_as_done(lab, monkeypatch):
+    shell("git", "init", cwd=lab.root)
+    init_dvc(lab.project)
+    start = InlineBackend.start
+
+    def meddling(backend):
+        lab.write("data/train.jsonl", tickets(81))
+        start(backend)
+
+    monkeypatch.setattr(InlineBackend, "start", meddling)
+    retrain("tiny", project=lab.root)
+    assert not (lab.root / "dvc.lock").exists()
+    assert retrain("tiny", project=lab.root).stages["prepare"] == "ran"
+    assert (lab.root / "dvc.lock").exists()

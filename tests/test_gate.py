@@ -1,0 +1,85 @@
+import math
+
+import numpy as np
+import pytest
+
+from tuneloop.config.schema import GateParams
+from tuneloop.evaluation import statistics
+from tuneloop.evaluation.gate import decide
+from tuneloop.evaluation.job import Prediction, Score
+
+NOISE = np.random.default_rng(0).normal(size=40)
+
+
+def rows(values, metric="rougeL", **fields):
+    return [
+        Prediction(
+            inputs={}, references=[], scores={metric: Score(value), "stop_rate": Score(80)}, **{"key": str(at)} | fields
+        )
+        for at, value in enumerate(values)
+    ]
+
+
+def outcome(candidate, baseline, metric="rougeL", **gate):
+    return decide(rows(candidate, metric), rows(baseline, metric), GateParams(metric=metric, **gate)).outcome
+
+
+def normal_means(random, n):
+    return random.normal(size=(2, n)), np.ones(n)
+
+
+def skewed_token_losses(random, n):
+    tokens = random.geometric(0.05, n)
+    return random.gamma(tokens, size=(2, n)) * random.lognormal(size=n), tokens
+
+
+@pytest.mark.parametrize("draw", [normal_means, skewed_token_losses])
+@pytest.mark.parametrize("n", [30, 100])
+def test_equal_models_are_promoted_one_time_in_twenty(draw, n):
+    random, trials, promoted = np.random.default_rng(n), 3000, 0
+    for _ in range(trials):
+        (ours, theirs), weights = draw(random, n)
+        promoted += statistics.interval(np.stack([ours, weights, theirs, weights], axis=1))[0] > 0
+    assert promoted / trials == pytest.approx(0.05, abs=3 * math.sqrt(0.05 * 0.95 / trials))
+
+
+def test_the_interval_is_near_the_t_interval():
+    low, high = statistics.interval(np.stack([NOISE, np.ones(40), np.zeros(40), np.ones(40)], axis=1))
+    margin = 1.685 * NOISE.std(ddof=1) / math.sqrt(40)
+    assert (low, high) == pytest.approx((NOISE.mean() - margin, NOISE.mean() + margin), abs=0.1 * margin)
+
+
+def test_the_gate_knows_which_way_is_better():
+    assert (outcome(NOISE + 1, NOISE), outcome(NOISE - 1, NOISE)) == ("passed", "rejected")
+    assert (outcome(NOISE + 1, NOISE, "loss"), outcome(NOISE - 1, NOISE, "loss")) == ("rejected", "passed")
+
+
+def test_a_tie_or_one_lucky_row_is_no_gain():
+    assert outcome(NOISE + 1e-13, NOISE) == "rejected"
+    assert outcome([100] + [0] * 39, [0] * 40) == "rejected"
+
+
+def test_min_gain_may_demand_more_or_allow_less():
+    assert outcome(NOISE + 1, NOISE, min_gain=1.5) == "rejected"
+    assert outcome(NOISE - 1, NOISE, min_gain=-1.5) == "passed"
+
+
+def test_a_guard_overrules_a_gain():
+    gate = GateParams(metric="rougeL", guards={"stop_rate": {"min": 90}})
+    decision = decide(rows(NOISE + 1), rows(NOISE), gate)
+    assert decision.outcome == "rejected"
+    assert decision.reason.startswith("stop_rate is 80, below its guard of 90.")
+
+
+@pytest.mark.parametrize(
+    ("count", "fields", "reason"),
+    [
+        (29, {}, ": 29,"),
+        (40, {"key": "same"}, ": 1,"),
+        (40, {"trained_on": True}, ": 0 (40 more were in the baseline's"),
+    ],
+)
+def test_too_few_fair_and_distinct_examples_leave_it_undecided(count, fields, reason):
+    decision = decide(rows(NOISE[:count] + 9, **fields), rows(NOISE[:count], **fields), GateParams(metric="rougeL"))
+    assert decision.outcome == "undecided"
+    assert f"Too few examples to decide{reason}" in decision.reason

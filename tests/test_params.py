@@ -1,0 +1,129 @@
+import re
+
+import pytest
+
+from tests.support.lab import REPOSITORY
+from tuneloop.config.params import Params
+from tuneloop.errors import ParamsError
+from tuneloop.project import Project
+from tuneloop.scaffold import params_file, presets
+from tuneloop.stages.run import PipelineRun
+from tuneloop.versioning import dvc_file
+
+MINIMAL = """\
+pipelines:
+  demo:
+    recipe: sft
+    model: {name: owner/model}
+    data: {train: rows.jsonl}
+"""
+
+
+def pipeline(extra="", *overrides):
+    return Params(MINIMAL + extra).pipeline("demo", overrides)
+
+
+def test_three_keys_are_enough():
+    demo = pipeline()
+    assert (demo.train.epochs, demo.train.learning_rate, demo.gate.metric) == (3, 5e-5, "loss")
+    assert pipeline("", "model.lora.r=4").train.learning_rate == 3e-4
+
+
+def test_yaml_is_1_2():
+    demo = pipeline("    train: {learning_rate: 1e-4, steps: 010}\n", "data.prefix=no")
+    assert (demo.train.learning_rate, demo.train.steps, demo.data.prefix) == (1e-4, 10, "no")
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("train: {learning_rat: 1}", r"params.yaml:6: pipelines.demo.train.learning_rat: unknown key.*'learning_rate'"),
+        ("trian: {}", "Did you mean 'train'"),
+        ("train: {micro_batch_size: 1}", "Did you mean 'launch.micro_batch_size'"),
+        ("train: {steps: 0}", "train.steps: expected greater than 0"),
+        ("train: {steps: '5'}", "train.steps: expected a valid integer"),
+        ("train: {steps: true}", "train.steps: expected a valid integer"),
+        ("train: {learning_rate: .nan}", "train.learning_rate"),
+        ("train: {gradient_checkpointing: 'False'}", "expected true or false"),
+        ("train: {precision: bf61}", "Did you mean 'bf16'"),
+        ("train: {strategy: dpp}", "Did you mean 'ddp'"),
+        ("train: {steps: 1, epochs: 1}", "epochs or steps, not both"),
+        ("train: 5", "expected a section"),
+        ("gate: {metric: rougel}", "Did you mean 'rougeL'"),
+        ("gate: {metric: gen_len}", "gate.guards"),
+        ("gate: {guards: {stop_rate: {}}}", "needs min or max"),
+        ("gate: {guards: {stop_rate: {minimum: 1}}}", "Did you mean 'min'"),
+        ("recipe: sft", r"params.yaml:6: .*duplicate key"),
+        ("train:\n\tsteps: 1", r"params.yaml:7: .*Indent with spaces"),
+    ],
+)
+def test_a_bad_param_is_named_with_its_mend(extra, message):
+    with pytest.raises(ParamsError, match=message):
+        pipeline(f"    {extra}\n")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.stepz=5", "-S train.stepz=5: .*Did you mean 'steps'"),
+        ("train.steps", "expected key.path=value"),
+        ("pipelines.demo.train.steps=5", "paths start inside the pipeline"),
+        ("recipe.x=1", "has no keys"),
+        ("data.template='{output}'", "not a plain field"),
+        ("data.template='{input.__class__}'", "not a plain field"),
+    ],
+)
+def test_a_bad_override_is_named(override, message):
+    with pytest.raises(ParamsError, match=message):
+        pipeline("", override)
+
+
+def test_overriding_steps_replaces_epochs():
+    train = pipeline("    train: {epochs: 2}\n", "train.steps=5").train
+    assert (train.steps, train.epochs) == (5, None)
+
+
+@pytest.mark.parametrize("name", ["../up", "a b", "x;y", "1st"])
+def test_a_name_is_safe_in_paths_and_commands(name):
+    with pytest.raises(ParamsError, match="starts with a letter"):
+        Params(MINIMAL.replace("demo", f'"{name}"'))
+
+
+@pytest.mark.parametrize("preset", presets.names())
+def test_a_written_preset_reads_back_and_its_comments_hold_the_defaults(preset):
+    comment, written = presets.load(preset)
+    text = params_file.render("demo", written, comment)
+    read = Params(text).pipeline("demo")
+    assert read.model.name == written["model"]["name"]
+    assert Params(re.sub(r"(?m)^( +)# (?!lora)", r"\1", text)).pipeline("demo").model_dump() == read.model_dump()
+
+
+@pytest.mark.parametrize("value", ["true", "null", "1e3", "a: b # c", "données/日本語.jsonl", "it's"])
+def test_init_keeps_text_as_text(value):
+    text = params_file.render("demo", {"recipe": "sft", "model": {"name": "m"}, "data": {"train": value}})
+    assert Params(text).pipeline("demo").data.train == value
+
+
+@pytest.mark.parametrize(
+    ("kind", "override", "message"),
+    [
+        ("t5", "train.precision=fp16", "overflow in fp16"),
+        ("t5", "recipe=sft", "an encoder-decoder. Use seq2seq"),
+        ("llama", "recipe=seq2seq", "Use sft"),
+        ("gpt2", "data.max_length=300", "only 256 positions"),
+        ("llama", "model.config.hiden_size=1", "Did you mean 'hidden_size'"),
+        ("llama", "model.name=./nowhere", "neither a folder nor a Hub id"),
+    ],
+)
+def test_params_that_do_not_fit_the_model_stop_before_any_work(lab, kind, override, message):
+    with pytest.raises(ParamsError, match=message):
+        lab.use(kind).run(override)
+    assert not lab.artifacts.exists()
+
+
+def test_the_default_length_stays_within_a_small_model(lab):
+    assert PipelineRun(lab.use("gpt2").project, "tiny").params.data.max_length == 256
+
+
+def test_this_repositorys_dvc_yaml_follows_its_params():
+    assert dvc_file.stale_stages(Project(REPOSITORY)) == []

@@ -1,0 +1,44 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tuneloop.config.schema import TrainParams
+from tuneloop.data.rows import Example
+from tuneloop.training.batches import micro_batches
+from tuneloop.training.schedule import Schedule
+
+
+@pytest.mark.parametrize(
+    ("kind", "rates"),
+    [
+        ("constant", [0.5, 1, 1, 1, 1, 1]),
+        ("linear", [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ("cosine", [0.5, 1, 1, 0.853553, 0.5, 0.146447]),
+        ("step", [0.5, 1, 0.85, 0.85, 0.7225, 0.7225]),
+    ],
+)
+def test_rates(kind, rates):
+    schedule = Schedule(TrainParams(epochs=3, learning_rate=1, warmup=2, lr_schedule=kind), examples=12)
+    assert [schedule.learning_rate(step) for step in range(1, schedule.total + 1)] == pytest.approx(rates, abs=1e-6)
+
+
+def test_each_epoch_has_every_row_once_in_a_new_order():
+    schedule = Schedule(TrainParams(epochs=2, learning_rate=1), examples=21)
+    first, second = ([row for step in steps for row in schedule.rows(step)] for steps in ((1, 2, 3), (4, 5, 6)))
+    assert sorted(first) == sorted(second) == list(range(21))
+    assert first != second
+
+
+def test_ranks_and_steps_draw_different_noise():
+    schedule = Schedule(TrainParams(steps=9, learning_rate=1), examples=1)
+    assert len({schedule.seed(step, rank) for step in range(9) for rank in range(9)}) == 81
+
+
+@given(st.integers(1, 30), st.integers(1, 5), st.integers(1, 9))
+def test_dealing_loses_nothing_and_keeps_ranks_in_step(rows, ranks, size):
+    examples = [Example([row] * (row % 4 + 1), []) for row in range(rows)]
+    hands = [micro_batches(examples, rank, ranks, size) for rank in range(ranks)]
+    dealt = [e.input_ids[0] for hand in hands for batch in hand if batch.weight for e in batch.examples]
+    assert sorted(dealt) == list(range(rows))
+    assert len({len(hand) for hand in hands}) == 1
+    assert all(1 <= len(batch.examples) <= size for hand in hands for batch in hand)
