@@ -127,3 +127,8 @@ def test_the_default_length_stays_within_a_small_model(lab):
 
 def test_this_repositorys_dvc_yaml_follows_its_params():
     assert dvc_file.stale_stages(Project(REPOSITORY)) == []
+
+
+def test_the_manual_shows_every_key_as_init_writes_it():
+    minimal = {"recipe": "sft", "model": {"name": "OWNER/MODEL"}, "data": {"train": "data/rows.jsonl"}}
+    assert params_file.render("NAME", minimal) in (REPOSITORY / "docs/params.md").read_text()
