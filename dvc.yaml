@@ -5,6 +5,10 @@ stages:
     outs:
       - data/tickets.jsonl:
           persist: true
+      - data/ticket_entities.jsonl:
+          persist: true
+      - data/ticket_replies.jsonl:
+          persist: true
   tuneloop-check:
     desc: Written by `tuneloop sync` from params.yaml, like each stage that calls `tuneloop stage`.
     cmd: tuneloop sync --check
@@ -73,4 +77,122 @@ stages:
       - artifacts/summarize/verdict.json:
           cache: false
       - artifacts/summarize/report.html:
+          cache: false
+  sft-prepare:
+    cmd: tuneloop stage prepare sft
+    deps:
+      - artifacts/tuneloop.json
+      - ${pipelines.sft.data.train}
+    params:
+      - pipelines.sft.recipe
+      - pipelines.sft.model
+      - pipelines.sft.data
+    outs:
+      - artifacts/sft/data
+      - artifacts/sft/manifests/prepare.json
+  sft-train:
+    cmd: tuneloop stage train sft
+    deps:
+      - artifacts/tuneloop.json
+      - artifacts/sft/data/train.arrow
+      - artifacts/sft/data/validation.arrow
+      - artifacts/sft/data/tuneloop.json
+      - artifacts/sft/data/trained_on.keys
+    params:
+      - pipelines.sft.model
+      - pipelines.sft.train
+    outs:
+      - artifacts/sft/model
+      - artifacts/sft/training.json
+      - artifacts/sft/manifests/train.json
+    plots:
+      - artifacts/sft/steps.csv:
+          x: step
+          y: loss
+  sft-evaluate:
+    cmd: tuneloop stage evaluate sft
+    deps:
+      - artifacts/tuneloop.json
+      - artifacts/sft/model
+      - artifacts/sft/data/test.jsonl
+    params:
+      - pipelines.sft.data
+      - pipelines.sft.evaluate
+    outs:
+      - artifacts/sft/predictions.jsonl
+      - artifacts/sft/manifests/evaluate.json
+    metrics:
+      - artifacts/sft/metrics.json
+  sft-register:
+    cmd: tuneloop stage register sft
+    deps:
+      - artifacts/tuneloop.json
+      - artifacts/sft/model
+      - artifacts/sft/predictions.jsonl
+      - artifacts/sft/manifests/evaluate.json
+    params:
+      - pipelines.sft.gate
+    outs:
+      - artifacts/sft/verdict.json:
+          cache: false
+      - artifacts/sft/report.html:
+          cache: false
+  ner-prepare:
+    cmd: tuneloop stage prepare ner
+    deps:
+      - artifacts/tuneloop.json
+      - ${pipelines.ner.data.train}
+    params:
+      - pipelines.ner.recipe
+      - pipelines.ner.model
+      - pipelines.ner.data
+    outs:
+      - artifacts/ner/data
+      - artifacts/ner/manifests/prepare.json
+  ner-train:
+    cmd: tuneloop stage train ner
+    deps:
+      - artifacts/tuneloop.json
+      - artifacts/ner/data/train.arrow
+      - artifacts/ner/data/validation.arrow
+      - artifacts/ner/data/tuneloop.json
+      - artifacts/ner/data/trained_on.keys
+    params:
+      - pipelines.ner.model
+      - pipelines.ner.train
+    outs:
+      - artifacts/ner/model
+      - artifacts/ner/training.json
+      - artifacts/ner/manifests/train.json
+    plots:
+      - artifacts/ner/steps.csv:
+          x: step
+          y: loss
+  ner-evaluate:
+    cmd: tuneloop stage evaluate ner
+    deps:
+      - artifacts/tuneloop.json
+      - artifacts/ner/model
+      - artifacts/ner/data/test.jsonl
+    params:
+      - pipelines.ner.data
+      - pipelines.ner.evaluate
+    outs:
+      - artifacts/ner/predictions.jsonl
+      - artifacts/ner/manifests/evaluate.json
+    metrics:
+      - artifacts/ner/metrics.json
+  ner-register:
+    cmd: tuneloop stage register ner
+    deps:
+      - artifacts/tuneloop.json
+      - artifacts/ner/model
+      - artifacts/ner/predictions.jsonl
+      - artifacts/ner/manifests/evaluate.json
+    params:
+      - pipelines.ner.gate
+    outs:
+      - artifacts/ner/verdict.json:
+          cache: false
+      - artifacts/ner/report.html:
           cache: false

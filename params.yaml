@@ -25,3 +25,42 @@ pipelines:
       min_gain: 0
       guards:
         stop_rate: {min: 90}
+
+  # SmolLM2-135M with LoRA learns to answer them.
+  sft:
+    recipe: sft
+    model:
+      name: HuggingFaceTB/SmolLM2-135M
+      lora: {r: 16, alpha: 32}
+    data:
+      train: data/ticket_replies.jsonl
+      max_length: 224
+    train:
+      steps: 40
+      batch_size: 8
+      learning_rate: 1e-3
+    evaluate:
+      limit: 64
+      max_new_tokens: 64
+    gate:
+      guards:
+        stop_rate: {min: 90}
+
+  # The same model learns to list their products, orders and cities.
+  ner:
+    recipe: ner
+    model:
+      name: HuggingFaceTB/SmolLM2-135M
+      lora: {r: 16, alpha: 32}
+    data:
+      train: data/ticket_entities.jsonl
+      max_length: 128
+      max_target_length: 48
+    train:
+      steps: 40
+      batch_size: 8
+    evaluate:
+      limit: 64
+      max_new_tokens: 48
+    gate:
+      metric: f1

@@ -15,6 +15,7 @@ from prefect.settings import PREFECT_API_URL, PREFECT_HOME, get_current_settings
 
 from tuneloop.console import redact
 from tuneloop.errors import TransientError
+from tuneloop.launch.launchers import free_port
 from tuneloop.launch.tether import Tethered
 from tuneloop.project import Project
 
@@ -47,7 +48,7 @@ def _temporary_server(project: Project) -> Iterator[None]:
     with ExitStack() as stack:
         # A server migrates its database as it starts, and two at once would collide.
         with project.lock("prefect"):
-            port, log_file = _free_port(), home / "server.log"
+            port, log_file = free_port(), home / "server.log"
             log_file.unlink(missing_ok=True)
             server = Tethered(_command(port), _environment(home), log_file)
             stack.callback(server.stop)
@@ -72,11 +73,6 @@ def _environment(home: Path) -> dict[str, str]:
         "PREFECT__SERVER_EPHEMERAL": "1",
         "PREFECT__SERVER_FINAL": "1",
     }
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
 
 
 def _listening(port: int) -> bool:

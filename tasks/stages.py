@@ -12,7 +12,7 @@ from tuneloop.stages import evaluate as evaluating
 from tuneloop.stages import prepare as preparing
 from tuneloop.stages import register as registering
 from tuneloop.stages import train as training
-from tuneloop.stages.announce import announce
+from tuneloop.stages.announce import announce, announce_notes
 from tuneloop.stages.result import Result
 from tuneloop.stages.run import PipelineRun
 from tuneloop.tasks.policy import RETRIED, UNCACHED
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 @task(**RETRIED, **UNCACHED)
 def resolve(project: Project, name: str, overrides: Sequence[str], force: bool, promote: bool) -> PipelineRun:
-    return PipelineRun(project, name, overrides, force, promote)
+    return announce_notes(PipelineRun(project, name, overrides, force, promote))
 
 
 def prepare(run: PipelineRun) -> Output:

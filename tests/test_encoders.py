@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.models import BOS, END_OF_TURN, EOS, PAD, tokenizer
-from tuneloop.data.formats import RawRow
 from tuneloop.data.rows import IGNORED, Row
+from tuneloop.data.text import RawRow
 from tuneloop.recipes import RECIPES
 from tuneloop.runtime import Prompter, Spec
 

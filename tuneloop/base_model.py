@@ -19,10 +19,11 @@ class Pretrained(BaseModel):
     location: str
     commit: str | None = None
     overrides: dict[str, Any] = {}
+    trust_remote_code: bool = False
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"revision": self.commit, "trust_remote_code": False}
+        return {"revision": self.commit, "trust_remote_code": self.trust_remote_code}
 
 
 class Base(Pretrained):
@@ -66,6 +67,8 @@ def resolve(project: Project, params: ModelParams) -> Base:
         commit, config_file = hub.model_config(params.name, params.revision)
         location, revision = params.name, commit
     config = _read_config(config_file)
+    if "quantization_config" in config:
+        raise ParamsError(f"model.name: {params.name} is stored quantised. Name its original, and set model.quantize.")
     for key in params.config:
         if key not in config:
             raise ParamsError(f"model.config.{key}: the model's config.json has no such key. {suggest(key, config)}")
@@ -73,6 +76,7 @@ def resolve(project: Project, params: ModelParams) -> Base:
         location=location,
         commit=commit,
         overrides=params.config,
+        trust_remote_code=params.trust_remote_code,
         revision=revision,
         config=config | params.config,
     )

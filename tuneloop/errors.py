@@ -34,6 +34,10 @@ class TransientError(RunError):
     """Work failed for a reason that may pass, such as a killed worker or a dropped connection."""
 
 
+class OutOfMemory(RunError):
+    """A worker ran out of memory. Stages answer this themselves, with smaller micro-batches."""
+
+
 def suggest(word: object, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest of `valid`, or all of them when none is near."""
     options = {option.lower(): option for option in valid}

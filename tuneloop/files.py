@@ -41,6 +41,8 @@ def clone(source: Path, target: Path) -> None:
 
     Never a hard link: damage to one copy would reach the other.
     """
+    if source.is_dir():
+        target.mkdir(parents=True, exist_ok=True)
     for file in files_under(source):
         copy = target / file.relative_to(source)
         copy.parent.mkdir(parents=True, exist_ok=True)

@@ -56,6 +56,10 @@ class Project:
     def artifacts(self, name: str) -> Path:
         return self.root / "artifacts" / name
 
+    def workplace(self, name: str) -> Path:
+        """Where a pipeline's workers keep checkpoints and logs."""
+        return self.state / "work" / name
+
     def path(self, text: str) -> Path:
         """A path as written in params.yaml."""
         return self.root / Path(text).expanduser()

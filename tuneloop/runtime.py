@@ -52,6 +52,14 @@ class Spec:
     prefix: str = ""
     text_role: str = "input"
     """The role that a bare string fills."""
+    instruction: str = ""
+    """For an input that comes without one."""
+    cuts_input: bool = False
+    """Whether the `input` field is shortened until the prompt fits `max_length`."""
+    line_break: str = "\n"
+    """What stands for a new line in a response."""
+    trust_remote_code: bool = False
+    """Whether the model was trained with code of its own, which is then saved beside its weights."""
     format: int = 1
 
     @classmethod
@@ -98,9 +106,28 @@ class Prompter:
         self.conversational = spec.template in ("chat", "transcript")
 
     def ids(self, raw: Input) -> list[int]:
+        return self.fit(raw)[0]
+
+    def fit(self, raw: Input) -> tuple[list[int], bool]:
+        """The ids, and whether the input was cut to get them."""
+        fields, limit = self._fields(raw), self.spec.max_length
+        ids = self._ids(fields)
+        cut = len(ids) > limit and (self.spec.cuts_input or self.spec.encoder_decoder)
+        while self.spec.cuts_input and len(ids) > limit:
+            text = fields.get("input", "").lstrip()
+            spans = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True).offset_mapping
+            if len(spans) <= len(ids) - limit:
+                raise ValueError(f"The prompt leaves no room for the input within data.max_length, {limit} tokens.")
+            fields["input"] = text[: min(spans[limit - len(ids)][0], len(text) - 1)]
+            ids = self._ids(fields)
+        if len(ids) > limit and self.spec.encoder_decoder:
+            ids = list(self.tokenizer(self.text(fields), truncation=True, max_length=limit).input_ids)
+        return ids, cut
+
+    def _ids(self, raw: Input) -> list[int]:
         text = self.text(raw)
         if self.spec.encoder_decoder:
-            return list(self.tokenizer(text, truncation=True, max_length=self.spec.max_length).input_ids)
+            return list(self.tokenizer(text, verbose=False).input_ids)
         ids = self.tokenize(text)
         if self.conversational or ids[:1] == self._bos:
             return ids
@@ -181,6 +208,8 @@ class Prompter:
         fields = {role: _checked(role, value) for role, value in raw.items() if not _blank(value)}
         if not fields.keys() - {"system"}:
             raise ValueError("An input is empty.")
+        if self.spec.instruction and "input" in fields:
+            fields.setdefault("instruction", self.spec.instruction)
         return fields
 
     @staticmethod
@@ -250,8 +279,9 @@ class Generator:
     def load(cls, folder: Path) -> "Generator":
         """An exported model, on a GPU if there is one."""
         spec, device = Spec.read(folder), torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        network = auto_class(spec.encoder_decoder).from_pretrained(folder, dtype=serving_dtype(device))
-        return cls(network.to(device), Prompter(spec, AutoTokenizer.from_pretrained(folder)))
+        trust = {"trust_remote_code": spec.trust_remote_code}
+        network = auto_class(spec.encoder_decoder).from_pretrained(folder, dtype=serving_dtype(device), **trust)
+        return cls(network.to(device), Prompter(spec, AutoTokenizer.from_pretrained(folder, **trust)))
 
     def generate(self, inputs: Sequence[Input], decoding: Decoding) -> list[Generation]:
         return self.complete([self.prompter.ids(raw) for raw in inputs], decoding)
@@ -304,4 +334,5 @@ class Generator:
             text = self.prompter.tokenizer.decode(
                 tokens[:end], skip_special_tokens=True, clean_up_tokenization_spaces=False
             )
+            text = text.replace(self.prompter.spec.line_break, "\n")
             yield Generation(text, len(tokens) if end is None else end + 1, stopped=end is not None)

@@ -11,10 +11,10 @@ from tuneloop.training.worker import train
 
 class InlineBackend(Backend):
     def start(self):
-        self.folder.log_file.touch()
+        self.folder.log_of(0).touch()
         job, self.status = type(self.job).read(self.folder.job_file), 0
         try:
-            (evaluate if isinstance(job, EvaluateJob) else train)(job, World.join(self.folder, job.launch))
+            (evaluate if isinstance(job, EvaluateJob) else train)(job, World.join(self.folder, job))
         except Exception as error:  # noqa: BLE001
             traceback.print_exc()
             self.folder.record(describe(error, 0))

@@ -20,10 +20,12 @@ PLUMBING = tuple(
         "errors",
         "files",
         "launch",
+        "needs",
         "plugins",
         "project",
         "records",
         "registry",
+        "stages.backoff",
         "stages.run",
         "stages.relay",
     )

@@ -3,7 +3,7 @@
 import click
 
 from tuneloop import __version__
-from tuneloop.cli import pipelines, projects, registry, scoring
+from tuneloop.cli import doctor, pipelines, projects, registry, scoring
 from tuneloop.cli.output import Commands
 
 
@@ -17,9 +17,11 @@ for _command in (
     projects.init,
     pipelines.run,
     pipelines.stage,
+    pipelines.join,
     registry.models,
     registry.generate,
     scoring.score,
+    doctor.doctor,
     projects.sync,
     projects.sample,
 ):

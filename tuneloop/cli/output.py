@@ -27,6 +27,9 @@ QUIET_LIBRARIES = {
     "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
 }
 
+overrides_option = click.option(
+    "-S", "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a param: train.steps=5."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
 
 

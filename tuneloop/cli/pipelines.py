@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tuneloop.cli.output import exit_code, json_option, print_json
+from tuneloop.cli.output import exit_code, json_option, overrides_option, print_json
 from tuneloop.console import redact
 from tuneloop.errors import TuneloopError
 from tuneloop.project import Project
@@ -21,7 +21,7 @@ NOT_PROMOTED = 3
 
 @click.command()
 @click.argument("names", nargs=-1, metavar="[NAME]...")
-@click.option("-S", "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a param: train.steps=5.")
+@overrides_option
 @click.option("--force", is_flag=True, help="Do the work again, even where it is cached.")
 @click.option("--promote/--no-promote", default=True, help="With --no-promote, no alias moves.")
 @click.option("--require-promotion", is_flag=True, help="Exit with 3 unless every model passes its gate.")
@@ -66,6 +66,20 @@ def run(
     if as_json:
         print_json(outcomes)
     click.get_current_context().exit(min(statuses, default=0))
+
+
+@click.command()
+@click.argument("name")
+def join(name: str) -> None:
+    """Lend this machine to a training with several launch.nodes, which `run` leads on another."""
+    from tuneloop.config.params import Params
+    from tuneloop.launch.follower import follow
+    from tuneloop.training.job import TrainJob
+
+    project = Project.find()
+    Params.read(project.params_file).pipeline(name)
+    log.info("Waiting for `tuneloop run %s` to start training on the first machine.", name)
+    follow(TrainJob, project.workplace(name))
 
 
 @click.command()

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from tuneloop.cli.output import json_option, print_json, say
-from tuneloop.data.formats import open_text
+from tuneloop.data.text import open_text
 from tuneloop.errors import DataError
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)

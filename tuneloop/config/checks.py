@@ -8,6 +8,7 @@ from tuneloop.config.schema import Pipeline
 from tuneloop.errors import suggest
 from tuneloop.evaluation.metrics import METRICS
 from tuneloop.launch import BACKENDS
+from tuneloop.launch.launchers import LAUNCHERS
 from tuneloop.recipes import RECIPES
 from tuneloop.recipes.base import Recipe
 from tuneloop.training.strategies import STRATEGIES
@@ -19,6 +20,7 @@ def check(pipeline: Pipeline) -> Iterator[Problem]:
     yield from _one_of(pipeline.recipe, RECIPES, "recipe")
     yield from _one_of(pipeline.train.strategy, STRATEGIES, "train", "strategy")
     yield from _one_of(pipeline.launch.backend, BACKENDS, "launch", "backend")
+    yield from _one_of(pipeline.launch.launcher, LAUNCHERS, "launch", "launcher")
     if pipeline.recipe not in RECIPES:
         return
     recipe = RECIPES[pipeline.recipe]

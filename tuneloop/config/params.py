@@ -9,6 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from tuneloop.config import checks, yaml
+from tuneloop.config.foreign.findings import Findings
+from tuneloop.config.foreign.merge import merge
 from tuneloop.config.problems import Problem, explain
 from tuneloop.config.schema import Pipeline
 from tuneloop.errors import ParamsError, suggest
@@ -21,8 +23,8 @@ RIVALS = {("train", "steps"): "epochs", ("train", "epochs"): "steps"}
 class Params:
     """A params.yaml whose pipelines are checked when they are asked for."""
 
-    def __init__(self, text: str) -> None:
-        self.text = text
+    def __init__(self, text: str, root: Path = Path()) -> None:
+        self.text, self.root = text, root
         document = yaml.parse(text, "params.yaml")
         if not isinstance(document, dict):
             raise ParamsError("params.yaml: expected a `pipelines:` section. `tuneloop init` writes one.")
@@ -41,33 +43,38 @@ class Params:
 
     @classmethod
     def read(cls, path: Path) -> "Params":
-        return cls(yaml.read_text(path))
+        return cls(yaml.read_text(path), path.parent)
 
     @property
     def names(self) -> list[str]:
         return list(self.written)
 
     def pipeline(self, name: str, overrides: Sequence[str] = ()) -> Pipeline:
-        """One pipeline, with `key.path=value` overrides applied and every default filled in."""
+        return self.resolve(name, overrides)[0]
+
+    def resolve(self, name: str, overrides: Sequence[str] = ()) -> tuple[Pipeline, Findings]:
+        """One pipeline, with `key.path=value` overrides, its files' values and all defaults; and what the files held."""
         if name not in self.written:
             raise ParamsError(f"params.yaml has no pipeline {name!r}. {suggest(name, self.names)}")
         written = copy.deepcopy(self.written[name])
-        overridden = {_override(written, override): override for override in overrides}
+        origins = {_override(written, override): f"-S {override}" for override in overrides}
+        findings = merge(written, self.root)
+        origins |= {tuple(param.split(".")): wish.origin for param, wish in findings.wishes.items()}
         try:
             pipeline = Pipeline.model_validate(written)
             problems = list(checks.check(pipeline))
         except ValidationError as error:
             problems = list(explain(error))
         if problems:
-            raise ParamsError("\n".join(self._describe(name, problem, overridden) for problem in problems))
-        return checks.with_defaults(pipeline)
+            raise ParamsError("\n".join(self._describe(name, problem, origins) for problem in problems))
+        return checks.with_defaults(pipeline), findings
 
-    def _describe(self, name: str, problem: Problem, overridden: dict[tuple[str, ...], str]) -> str:
+    def _describe(self, name: str, problem: Problem, origins: dict[tuple[str, ...], str]) -> str:
         keys = ("pipelines", name, *problem.keys)
         place = self._place(keys)
-        for path, override in overridden.items():
+        for path, origin in origins.items():
             if all(ours == theirs for ours, theirs in zip(path, problem.keys, strict=False)):
-                place = f"-S {override}"
+                place = origin
         return f"{place}: {'.'.join(map(str, keys))}: {problem.message}"
 
     def _place(self, keys: Sequence[object]) -> str:

@@ -1,5 +1,6 @@
 """Turns pydantic's findings into messages about keys."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, get_args, get_origin
 
@@ -23,7 +24,8 @@ def explain(error: ValidationError) -> Iterator[Problem]:
             case "missing":
                 message = "this key is required."
             case "literal_error":
-                message = f"{value!r} is not allowed. {suggest(value, get_args(_annotation(keys)))}"
+                allowed = re.findall("'(.*?)'", finding["ctx"]["expected"])
+                message = f"{value!r} is not allowed. {suggest(value, allowed)}"
             case "model_type":
                 message = f"expected a section with keys ({', '.join(_fields(keys))}), not {value!r}."
             case "bool_type":

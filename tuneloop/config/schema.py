@@ -1,8 +1,9 @@
 """Every key of a pipeline in params.yaml. Each description also becomes a comment in a new project."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
@@ -31,7 +32,15 @@ class ModelParams(Section):
     name: Text = Field(description="a Hub id or a folder")
     revision: Text | None = Field(None, description="a Hub branch, tag or commit; default: main")
     lora: LoraParams | None = Field(None, description="omit for a full fine-tune")
+    quantize: Literal["8bit", "4bit"] | None = Field(None, description="8bit or 4bit; needs lora")
+    trust_remote_code: bool = Field(False, description="run the Python code that comes with the model")
     config: dict[str, Any] = Field({}, description="values to replace in the model's config.json")
+
+    @model_validator(mode="after")
+    def _has_weights_to_train(self) -> Self:
+        if self.quantize and not self.lora:
+            raise ValueError("quantised weights cannot be trained themselves: add `lora: {r: 16}`")
+        return self
 
 
 class SplitNames(Section):
@@ -51,6 +60,7 @@ class DataParams(Section):
         512, description="tokens in an example, or in an encoder's input; by default never above the model's limit"
     )
     max_target_length: Count | None = Field(None, description="tokens in a response; default: max_length")
+    none_word: Text = Field("none", description="for ner: the answer when a text has no entity")
     test_fraction: Share = Field(0.1, description="share of inputs held out when there is no data.test")
     validation_fraction: Share = Field(0.05, description="the same, when there is no data.validation")
     validation_limit: Count = Field(500, description="most validation rows to keep")
@@ -73,6 +83,23 @@ class DataParams(Section):
         return {split: source for split, source in named.items() if source is not None}
 
 
+class FsdpParams(Section):
+    offload: bool = Field(False, description="keep weights, gradients and the optimiser on the CPU")
+    reshard: bool = Field(True, description="false keeps blocks gathered between the two passes")
+
+
+class DeepSpeedParams(Section):
+    stage: Annotated[int, Field(ge=1, le=3)] = Field(2, description="the ZeRO stage")
+    offload: bool = Field(False, description="keep the optimiser on the CPU")
+    offload_parameters: bool = Field(False, description="keep the weights there too")
+
+    @model_validator(mode="after")
+    def _only_shards_are_offloaded(self) -> Self:
+        if self.offload_parameters and self.stage != 3:
+            raise ValueError("offload_parameters needs stage 3")
+        return self
+
+
 class TrainParams(Section):
     epochs: Positive | None = Field(None, description="passes over the data; default: 3")
     steps: Count | None = Field(None, description="optimiser steps, in place of epochs")
@@ -83,6 +110,7 @@ class TrainParams(Section):
     )
     lr_decay: Annotated[float, Field(gt=0, le=1)] = Field(0.85, description="step's factor after each epoch")
     warmup: Annotated[float, Field(ge=0)] = Field(0.05, description="steps, or below 1 a share of the run")
+    warmup_shape: Literal["linear", "log"] = Field("linear", description="linear or log")
     weight_decay: Annotated[float, Field(ge=0)] = Field(0, description="AdamW's, on matrices only")
     betas: Annotated[list[Share], Field(min_length=2, max_length=2)] = Field([0.9, 0.999], description="AdamW's")
     epsilon: Positive = Field(1e-8, description="AdamW's")
@@ -92,7 +120,10 @@ class TrainParams(Section):
     export_precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
         "auto", description="auto is fp32 below a billion parameters, else the training precision"
     )
-    strategy: Text = Field("ddp", description="how processes share the work")
+    strategy: Text = Field("ddp", description="ddp, fsdp or deepspeed")
+    fsdp: FsdpParams = Field(FsdpParams(), description="for that strategy")
+    deepspeed: DeepSpeedParams = Field(DeepSpeedParams(), description="or the path of a deepspeed.json")
+    accelerate_config: Text | None = Field(None, description="the path of an Accelerate YAML file")
     gradient_checkpointing: bool = Field(False, description="recompute activations to save memory")
     deterministic: bool = Field(False, description="repeatable CUDA kernels, at some cost in speed")
     validation_steps: Count | None = Field(None, description="steps between validations; default: a fifth")
@@ -102,6 +133,13 @@ class TrainParams(Section):
     checkpoint_steps: Count | None = Field(None, description="steps between checkpoints")
     checkpoint_minutes: Positive = Field(15, description="longest time between checkpoints")
     keep_checkpoints: Count = Field(2, description="how many of the latest to keep, beside the best")
+    export_each_epoch: bool = Field(False, description="also leave a usable model after each epoch")
+    report_to: list[Literal["tensorboard", "wandb"]] = Field([], description="tensorboard, wandb; besides MLflow")
+
+    @field_validator("report_to", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _one_meaning(self) -> Self:
@@ -114,10 +152,25 @@ class TrainParams(Section):
 
 class LaunchParams(Section):
     backend: Text = Field("local", description="where the workers start")
-    processes: Count = Field(1, description="workers; one for each GPU")
+    launcher: Text = Field("torchrun", description="torchrun, deepspeed or accelerate")
+    processes: Count = Field(1, description="workers on each machine; one for each GPU")
+    nodes: Count = Field(1, description="machines; the others run `tuneloop join`")
+    rendezvous: Text | None = Field(None, description="this machine's host:port, as the others reach it")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
     micro_batch_size: Count = Field(8, description="most examples that a worker holds at once")
     threads: Count | None = Field(None, description="CPU threads for each worker; default: an equal share")
+    devices_per_model: Count = Field(1, description="GPUs that one copy of the model spans in evaluation")
+    hang_minutes: Positive = Field(30, description="workers that are silent this long are restarted")
+
+    @model_validator(mode="after")
+    def _can_meet(self) -> Self:
+        if (self.nodes > 1 or self.rendezvous) and not re.fullmatch(r"[\w.:-]+:\d{1,5}", self.rendezvous or ""):
+            raise ValueError("several nodes need a rendezvous of the form host:port, such as 10.0.0.1:29500")
+        return self
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.processes
 
 
 class EvaluateParams(Section):

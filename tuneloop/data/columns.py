@@ -20,8 +20,11 @@ USUAL_NAMES = {
 ONLY_WITHOUT_INSTRUCTION = {"source", "text", "prompt"}
 
 
-def map_columns(source: str, present: Sequence[str], roles: Sequence[str], given: Mapping[str, str]) -> Columns:
-    """The roles that `given` names, and the rest by their usual names. Never a guess between two."""
+def map_columns(
+    source: str, present: Sequence[str], usual: Mapping[str, Sequence[str]], given: Mapping[str, str]
+) -> Columns:
+    """The roles that `given` names, and the rest of `usual` by their usual names. Never a guess between two."""
+    roles = list(usual)
     for role, column in given.items():
         if column not in present:
             raise DataError(f"data.columns.{role}: {source} has no column {column!r}. {suggest(column, present)}")
@@ -30,7 +33,7 @@ def map_columns(source: str, present: Sequence[str], roles: Sequence[str], given
     columns = dict(given)
     if not _complete(columns):
         for role in roles:
-            if role not in columns and (found := _detect(source, present, role, columns)):
+            if role not in columns and (found := _detect(source, present, role, usual[role], columns)):
                 columns[role] = found
     if "messages" in columns and columns.keys() & {"instruction", "input", "output"}:
         if "output" in columns:
@@ -51,8 +54,8 @@ def _complete(columns: Columns) -> bool:
     return "messages" in columns or ("output" in columns and bool(columns.keys() & {"instruction", "input"}))
 
 
-def _detect(source: str, present: Sequence[str], role: str, taken: Columns) -> str | None:
-    names = set(USUAL_NAMES[role]) - (ONLY_WITHOUT_INSTRUCTION if "instruction" in taken else set())
+def _detect(source: str, present: Sequence[str], role: str, usual: Sequence[str], taken: Columns) -> str | None:
+    names = set(usual) - (ONLY_WITHOUT_INSTRUCTION if "instruction" in taken else set())
     found = [column for column in present if column.strip().lower() in names and column not in taken.values()]
     if len(found) > 1:
         raise DataError(

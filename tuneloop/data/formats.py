@@ -10,32 +10,14 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any
 
+from tuneloop.data.conll import looks_like_conll, read_conll
+from tuneloop.data.text import RawRow, open_text
 from tuneloop.errors import DataError
 
 DELIMITERS = ",;\t|"
-
-
-class RawRow(NamedTuple):
-    place: str
-    """File and line, or row number, for messages."""
-    cells: dict[str, Any]
-
-
-@contextmanager
-def open_text(path: Path, name: str, newline: str | None = None) -> Iterator[TextIO]:
-    with path.open("rb") as stream:
-        encoding = "utf-16" if stream.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    try:
-        with path.open(encoding=encoding, newline=newline) as text:
-            yield text
-    except UnicodeError as error:
-        with path.open("rb") as stream:
-            line = next(n for n, raw in enumerate(stream, 1) if raw.decode(errors="ignore").encode() != raw)
-        raise DataError(f"{name}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from error
 
 
 def read_json(path: Path, name: str) -> Iterator[RawRow]:
@@ -116,15 +98,30 @@ def read_parquet(path: Path, name: str) -> Iterator[RawRow]:
 
 
 def read_dataset(dataset: Any, name: str) -> Iterator[RawRow]:
+    """A class label is read as its name."""
+    labels = {column: getattr(kind, "feature", kind) for column, kind in (dataset.features or {}).items()}
+    names = {column: dict(enumerate(kind.names)) for column, kind in labels.items() if hasattr(kind, "names")}
     for number, cells in enumerate(dataset, 1):
+        for column, named in names.items():
+            cell = cells[column]
+            cells[column] = [named.get(label) for label in cell] if isinstance(cell, list) else named.get(cell)
         yield RawRow(f"{name}, row {number}", cells)
 
 
-READERS: dict[str, Callable[[Path, str], Iterator[RawRow]]] = {
+Reader = Callable[[Path, str], Iterator[RawRow]]
+READERS: dict[str, Reader] = {
     ".json": read_json,
     ".jsonl": read_json,
     ".ndjson": read_json,
     ".csv": read_csv,
     ".tsv": read_csv,
     ".parquet": read_parquet,
+    ".conll": read_conll,
+    ".bio": read_conll,
+    ".iob": read_conll,
 }
+
+
+def reader_for(path: Path) -> Reader | None:
+    suffix = path.suffix.lower()
+    return read_conll if suffix in (".txt", ".tsv") and looks_like_conll(path) else READERS.get(suffix)

@@ -1,39 +1,38 @@
 """Sources in, a prepared data set out."""
 
-import logging
+import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
-
-from transformers import AutoTokenizer
 
 from tuneloop.base_model import Base
 from tuneloop.config.schema import DataParams
 from tuneloop.data import TEST, TRAIN, VALIDATION, report, trained_on
-from tuneloop.data.columns import Columns, map_columns
+from tuneloop.data.columns import Columns
 from tuneloop.data.examples import write_examples, write_rows
 from tuneloop.data.sources import Source
 from tuneloop.data.splitting import Splitter
-from tuneloop.errors import DataError, ParamsError
+from tuneloop.errors import DataError
+from tuneloop.loading import load_tokenizer
 from tuneloop.recipes.base import Recipe
 from tuneloop.runtime import Prompter, Spec
-
-log = logging.getLogger(__name__)
 
 
 def prepare(recipe: Recipe, data: DataParams, sources: Mapping[str, Source], base: Base, folder: Path) -> None:
     columns = {split: _columns(source, recipe, data) for split, source in sources.items()}
-    tokenizer = _tokenizer(base)
+    tokenizer = load_tokenizer(base)
     spec = Spec(
         recipe=recipe.name,
         encoder_decoder=base.encoder_decoder,
         template=recipe.choose_template(data.template, columns["train"], bool(tokenizer.chat_template)),
         max_length=data.max_length,
         prefix=data.prefix,
+        trust_remote_code=base.trust_remote_code,
         text_role="instruction" if "instruction" in columns["train"] else "input",
     )
-    encoder = recipe.encoder(Prompter(spec, tokenizer), data.max_length, data.max_target_length)
-    splitter = Splitter(data, sources, columns, encoder)
+    spec = recipe.refine(spec, tokenizer, sources["train"].rows(), columns["train"])
+    length = min(recipe.example_length(data), base.context or sys.maxsize)
+    encoder = recipe.encoder(Prompter(spec, tokenizer), length, data.max_target_length or data.max_length)
+    splitter = Splitter(recipe, data, sources, columns, encoder)
 
     folder.mkdir()
     write_examples(folder / TRAIN, splitter.train())
@@ -51,17 +50,7 @@ def _columns(source: Source, recipe: Recipe, data: DataParams) -> Columns:
     present = list({column: None for raw in source.rows() for column in raw.cells})
     if not present:
         raise DataError(f"{source.name} has no rows.")
-    return map_columns(source.name, present, recipe.roles, data.columns)
-
-
-def _tokenizer(base: Base) -> Any:
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(base.location, **base.options)
-    except ValueError as error:
-        raise ParamsError(f"model.name: the tokenizer of {base.location} does not load: {error}") from error
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise ParamsError(f"model.name: {base.location} has no tokenizer. Save one beside the weights.")
-    return tokenizer
+    return recipe.columns(source.name, present, data.columns)
 
 
 def _require_rows(outcome: report.DataReport, data: DataParams) -> None:

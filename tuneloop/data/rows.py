@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from tuneloop.data.columns import Columns
-from tuneloop.data.formats import RawRow
+from tuneloop.data.text import RawRow
 from tuneloop.errors import DataError
 
 IGNORED = -100

@@ -12,7 +12,8 @@ from typing import Protocol
 from tuneloop import hub
 from tuneloop.cache.digests import Checksums, digest
 from tuneloop.config.schema import DataParams
-from tuneloop.data.formats import READERS, RawRow, read_dataset
+from tuneloop.data.formats import READERS, read_dataset, reader_for
+from tuneloop.data.text import RawRow
 from tuneloop.errors import DataError, suggest
 from tuneloop.files import files_under
 from tuneloop.project import Project
@@ -42,7 +43,9 @@ class Files:
 
     def rows(self) -> Iterator[RawRow]:
         for name, path in self.files.items():
-            yield from READERS[path.suffix.lower()](path, name)
+            reader = reader_for(path)
+            assert reader
+            yield from reader(path, name)
 
 
 @dataclass(frozen=True)
@@ -142,11 +145,11 @@ def _data_files(project: Project, key: str, text: str) -> list[Path]:
             f"{key}: {text} does not exist. Correct the path; or, if DVC keeps this data, run `dvc pull`, "
             "or `dvc repro` where a stage makes it."
         )
-    files = [file for file in found if file.suffix.lower() in READERS]
+    files = [file for file in found if reader_for(file)]
     if not files:
         raise DataError(f"{key}: {text} is not, and does not hold, a file that tuneloop reads ({formats}).")
-    for file in found:
-        if file.suffix.lower() not in READERS and file.suffix != ".dvc":
+    for file in sorted(set(found) - set(files)):
+        if file.suffix != ".dvc":
             log.warning("%s is left out of %s: it is none of %s.", _shown(project, file), key, formats)
     return files
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from tuneloop.config.schema import DataParams
 from tuneloop.data.columns import TOKENIZED, Columns
 from tuneloop.data.report import DataReport, SourceReport, SplitReport
-from tuneloop.data.rows import Example, Row, UnusableRow, parse_row
+from tuneloop.data.rows import Example, Row, UnusableRow
 from tuneloop.data.sources import Source
 from tuneloop.errors import DataError
+from tuneloop.recipes.base import Recipe
 from tuneloop.recipes.encoders import Encoder
 
 KEYS = 2**64
@@ -27,9 +28,14 @@ class Splitter:
     """Consume `train()` first. It streams the training rows, and collects the held-out ones on its way."""
 
     def __init__(
-        self, data: DataParams, sources: Mapping[str, Source], columns: Mapping[str, Columns], encoder: Encoder
+        self,
+        recipe: Recipe,
+        data: DataParams,
+        sources: Mapping[str, Source],
+        columns: Mapping[str, Columns],
+        encoder: Encoder,
     ) -> None:
-        self.data, self.sources, self.encoder = data, sources, encoder
+        self.recipe, self.data, self.sources, self.encoder = recipe, data, sources, encoder
         self.read = {s: SourceReport(digest=source.digest, columns=columns[s]) for s, source in sources.items()}
         self.kept = {split: SplitReport() for split in ("train", "validation", "test")}
         self.keys: dict[str, set[int]] = {split: set() for split in self.kept}
@@ -72,7 +78,8 @@ class Splitter:
         for raw in self.sources[origin].rows():
             source.rows += 1
             try:
-                row = self.encoder.decode(raw) if source.columns == TOKENIZED else parse_row(raw, source.columns)
+                tokenized = source.columns == TOKENIZED
+                row = self.encoder.decode(raw) if tokenized else self.recipe.parse(raw, source.columns, self.data)
                 split = split_of(row.key, self.data) if origin == "train" else origin
                 yield split, row, self._admit(split, row)
             except UnusableRow as reason:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tuneloop.base_model import Pretrained
 from tuneloop.config.schema import EvaluateParams
@@ -25,6 +25,11 @@ class EvaluateJob(Job):
     rows: Path
     evaluate: EvaluateParams
     max_target_length: int
+    none_word: str
+
+    @property
+    def devices_per_worker(self) -> int:
+        return self.launch.devices_per_model
 
 
 class Score(NamedTuple):
@@ -43,6 +48,7 @@ class Prediction(BaseModel):
     """Equal for rows with the same request."""
     inputs: dict[str, Any]
     references: list[str]
+    none_word: str = Field("none", exclude=True)
     prediction: str = ""
     generated_tokens: int = 0
     stopped: bool = False

@@ -4,9 +4,9 @@ import math
 from itertools import islice
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 
 import torch
-from transformers import AutoTokenizer
 
 from tuneloop.data import trained_on
 from tuneloop.data.examples import read_rows
@@ -16,7 +16,7 @@ from tuneloop.evaluation.job import EvaluateJob, Prediction, write_predictions
 from tuneloop.evaluation.metrics import METRICS
 from tuneloop.launch.events import Notice, Progress
 from tuneloop.launch.world import World, serve
-from tuneloop.loading import load_network
+from tuneloop.loading import load_network, load_tokenizer
 from tuneloop.recipes import RECIPES
 from tuneloop.recipes.objectives.base import Objective
 from tuneloop.runtime import Decoding, Generator, Prompter, Spec, serving_dtype
@@ -24,8 +24,9 @@ from tuneloop.runtime import Decoding, Generator, Prompter, Spec, serving_dtype
 
 def evaluate(job: EvaluateJob, world: World) -> None:
     spec = Spec.read(job.spec_in)
-    network = load_network(job.model, spec.encoder_decoder, dtype=serving_dtype(world.device)).to(world.device)
-    prompter = Prompter(spec, AutoTokenizer.from_pretrained(job.model.location, **job.model.options))
+    model = job.model.model_copy(update={"trust_remote_code": spec.trust_remote_code})
+    network = load_network(model, spec.encoder_decoder, dtype=serving_dtype(world.device), **placement(job, world))
+    prompter = Prompter(spec, load_tokenizer(model))
     rows = list(islice(read_rows(job.rows, prompter.vocabulary), job.evaluate.limit))
     shares = world.gather(_predict(job, world, Generator(network, prompter), rows[world.rank :: world.size]))
     if world.leads:
@@ -33,7 +34,16 @@ def evaluate(job: EvaluateJob, world: World) -> None:
         if unanswered := sum(not row.target_tokens for row in predictions):
             text = f"{unanswered} test rows cannot be put to this model, and count as empty answers."
             world.emit(Notice(text=text, warning=True))
+        _add_breakdowns(predictions)
         write_predictions(job.output, predictions)
+
+
+def placement(job: EvaluateJob, world: World) -> dict[str, Any]:
+    """The whole model on this worker's device, or its layers spread evenly over this worker's GPUs."""
+    if job.devices_per_worker == 1:
+        return {"device_map": {"": world.device}}
+    gpus = range(world.device.index, world.device.index + job.devices_per_worker)
+    return {"device_map": "balanced", "max_memory": {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in gpus}}
 
 
 def _predict(job: EvaluateJob, world: World, generator: Generator, rows: list[Row]) -> list[Prediction]:
@@ -47,6 +57,7 @@ def _predict(job: EvaluateJob, world: World, generator: Generator, rows: list[Ro
             key=f"{row.key:016x}",
             inputs=row.inputs,
             references=row.references,
+            none_word=job.none_word,
             trained_on=row.key in seen,
             vocabulary=prompter.vocabulary[:16],
         )
@@ -60,7 +71,7 @@ def _predict(job: EvaluateJob, world: World, generator: Generator, rows: list[Ro
     answers = generator.complete(prompts, decoding, lambda done: world.emit(Progress(done=done, total=len(asked))))
     examples = [encoder.encode(row) for row, _ in asked]
     objective = resolve_name(recipe.objective(prompter.spec.encoder_decoder))(generator.network)
-    losses = _losses(objective, examples, job.launch.micro_batch_size)
+    losses = _losses(objective, examples, job.launch.micro_batch_size, world)
 
     for (_, result), answer, example, loss in zip(asked, answers, examples, losses, strict=True):
         result.prediction, result.generated_tokens, result.stopped = answer.text, answer.tokens, answer.stopped
@@ -71,13 +82,22 @@ def _predict(job: EvaluateJob, world: World, generator: Generator, rows: list[Ro
     return predictions
 
 
+def _add_breakdowns(predictions: list[Prediction]) -> None:
+    for name in list(predictions[0].scores):
+        breakdown = METRICS[name].breakdown
+        for part, scores in breakdown(predictions).items() if breakdown else ():
+            for row, score in zip(predictions, scores, strict=True):
+                row.scores[f"{name}_{part}"] = score
+
+
 @torch.no_grad()
-def _losses(objective: Objective, examples: list[Example], size: int) -> list[float]:
+def _losses(objective: Objective, examples: list[Example], size: int, world: World) -> list[float]:
     order = sorted(range(len(examples)), key=lambda at: -len(examples[at].input_ids))
     losses: dict[int, float] = {}
     for start in range(0, len(order), size):
         batch = order[start : start + size]
         losses.update(zip(batch, objective([examples[at] for at in batch]).tolist(), strict=True))
+        world.beat()
     if not all(map(math.isfinite, losses.values())):
         raise RunError("The model's loss on a test row is not finite. Lower train.learning_rate.")
     return [losses[at] for at in range(len(examples))]

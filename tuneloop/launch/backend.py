@@ -21,3 +21,7 @@ class Backend(ABC):
     @abstractmethod
     def stop(self) -> None:
         """End whatever still runs, and return when it has ended."""
+
+    def killed_for_memory(self) -> bool:
+        """Whether the system is known to have killed a worker because memory ran out."""
+        return False

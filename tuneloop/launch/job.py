@@ -1,5 +1,6 @@
 """The folder through which a stage and its workers talk: a job goes in, and events and failures come out."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -22,13 +23,17 @@ class Job(Record):
     launch: LaunchParams
     output: Path
 
+    @property
+    def devices_per_worker(self) -> int:
+        return 1
+
 
 class Failure(Record):
     """Why one worker gave up."""
 
     rank: int
     time: float
-    cause: Literal["input", "run", "passing", "peer"]
+    cause: Literal["input", "run", "memory", "passing", "peer"]
     """`peer` means that it only noticed the loss of another worker."""
     message: str
 
@@ -42,10 +47,17 @@ class JobFolder:
     def job_file(self) -> Path:
         return self.path / "job.json"
 
+    def log_of(self, node: int) -> Path:
+        """All that one machine's workers and their launcher print."""
+        return self.path / (f"workers-{node}.log" if node else "workers.log")
+
     @property
-    def log_file(self) -> Path:
-        """All that the workers and their launcher print."""
-        return self.path / "workers.log"
+    def workers_pulse(self) -> Path:
+        return self.path / "workers.pulse"
+
+    @property
+    def leader_pulse(self) -> Path:
+        return self.path / "leader.pulse"
 
     @property
     def events_file(self) -> Path:
@@ -69,3 +81,20 @@ class JobFolder:
     def first_failure(self) -> Failure | None:
         failures = map(Failure.read, self.path.glob("failure-*.json"))
         return min(failures, key=lambda failure: (failure.cause == "peer", failure.time), default=None)
+
+    def claim(self, node: int) -> bool:
+        """True for only one of the machines that ask to be this node."""
+        try:
+            self.log_of(node).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    def conclude(self, succeeded: bool) -> None:
+        # A rename, which works even when the disk is full.
+        with suppress(FileNotFoundError):
+            self.leader_pulse.rename(self.path / ("succeeded" if succeeded else "failed"))
+
+    def succeeded(self) -> bool | None:
+        """None while the attempt has no outcome."""
+        return True if (self.path / "succeeded").exists() else False if (self.path / "failed").exists() else None

@@ -3,10 +3,14 @@
 import fcntl
 import os
 import sys
+import sysconfig
+from pathlib import Path
 
 import psutil
 
 from tuneloop.launch.backend import Backend
+from tuneloop.launch.job import Job, JobFolder
+from tuneloop.launch.launchers import LAUNCHERS, Node
 from tuneloop.launch.tether import Tethered
 
 # Freed tensors stay with the process, so the next step does not pay the kernel to map and zero them again.
@@ -15,11 +19,17 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 class LocalBackend(Backend):
+    def __init__(self, job: Job, folder: JobFolder, node: int = 0) -> None:
+        super().__init__(job, folder)
+        self.node = Node(job.launch, folder, job.module, node)
+        self.kills_before = _memory_kills()
+
     def start(self) -> None:
         # The tether inherits this lock, so an attempt waits for the workers of a killed one to finish saving.
-        with (self.folder.path.parent / "workers.lock").open("w") as lock:
+        with (self.folder.path.parent / f"node-{self.node.rank}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            self.workers = Tethered(self.command(), self.environment(), self.folder.log_file, [lock.fileno()])
+            log = self.folder.log_of(self.node.rank)
+            self.workers = Tethered(self.command(), self.environment(), log, [lock.fileno()])
 
     def wait(self, seconds: float) -> int | None:
         return self.workers.wait(seconds)
@@ -27,31 +37,47 @@ class LocalBackend(Backend):
     def stop(self) -> None:
         self.workers.stop()
 
+    def killed_for_memory(self) -> bool:
+        return _memory_kills() > self.kills_before
+
     def command(self) -> list[str]:
-        worker = ["-m", self.job.module, str(self.folder.path)]
-        processes = self.job.launch.processes
-        if processes == 1 and not self.job.always_distributed:
-            return [sys.executable, *worker]
-        rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}", *rendezvous, *worker]
+        if self.job.launch.world_size == 1 and not self.job.always_distributed:
+            return [sys.executable, "-m", self.job.module, str(self.folder.path)]
+        return LAUNCHERS[self.job.launch.launcher](self.node)
 
     def environment(self) -> dict[str, str]:
         launch = self.job.launch
-        share = str(max(1, _cores() // launch.processes))
         defaults = {
             **ALLOCATOR,
-            "GLOO_SOCKET_IFNAME": LOOPBACK,
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-            "OMP_NUM_THREADS": share,
+            "OMP_NUM_THREADS": str(max(1, _cores() // launch.processes)),
         }
+        if self.node.rendezvous[0].startswith(("127.", "localhost")):
+            defaults["GLOO_SOCKET_IFNAME"] = LOOPBACK
         environment = {name: os.environ.get(name, value) for name, value in defaults.items()}
+        environment["PATH"] = search_path()
         if launch.threads:
             environment["OMP_NUM_THREADS"] = str(launch.threads)
         if launch.device == "cpu":
-            environment["CUDA_VISIBLE_DEVICES"] = ""
+            environment |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
         return environment
+
+
+def search_path() -> str:
+    """With this environment's own programs, such as ninja, even if it was not activated."""
+    return os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
 
 
 def _cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return allowed if allowed <= 4 else min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def _memory_kills() -> int:
+    """How many processes of this control group the kernel has killed for memory; 0 where it does not say."""
+    try:
+        group = Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
+        counts = dict(map(str.split, Path("/sys/fs/cgroup", group, "memory.events").read_text().splitlines()))
+    except OSError:
+        return 0
+    return int(counts.get("oom_kill", 0))

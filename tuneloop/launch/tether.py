@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import os
 import select
+import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -55,17 +56,21 @@ def main(command: Sequence[str]) -> int:
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
     while child.poll() is None:
         if select.select([sys.stdin], [], [], 0.05)[0]:
-            child.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(GRACE_SECONDS)
+            # To each, since not every launcher passes a signal on.
+            psutil.wait_procs(_signal_descendants(signal.SIGTERM), GRACE_SECONDS)
             break
-    descendants = psutil.Process().children(recursive=True)
-    for process in descendants:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
+    descendants = _signal_descendants(signal.SIGKILL)
     status = child.wait()
     psutil.wait_procs(descendants, timeout=2)
     return 128 - status if status < 0 else status
+
+
+def _signal_descendants(number: int) -> list[psutil.Process]:
+    descendants = psutil.Process().children(recursive=True)
+    for process in descendants:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+    return descendants
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import NoReturn, Self, TypeVar
 
@@ -18,10 +19,12 @@ from tuneloop.config.schema import LaunchParams
 from tuneloop.errors import InputError, ParamsError, RunError, TransientError
 from tuneloop.launch.events import Event
 from tuneloop.launch.job import Failure, Job, JobFolder
+from tuneloop.launch.pulse import Pulse
 
 J = TypeVar("J", bound=Job)
 T = TypeVar("T")
 
+NO_MEMORY = re.compile(r"out of memory|DefaultCPUAllocator|CUBLAS_STATUS_ALLOC_FAILED|std::bad_alloc")
 LOST_PEER = re.compile(r"\b(gloo|nccl)\b", re.IGNORECASE)
 
 
@@ -33,18 +36,28 @@ class World:
     size: int = 1
 
     @classmethod
-    def join(cls, folder: JobFolder, launch: LaunchParams) -> Self:
-        device = _device(launch)
-        if "TORCHELASTIC_RUN_ID" not in os.environ:
-            return cls(folder, device)
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-        return cls(folder, device, dist.get_rank(), dist.get_world_size())
+    def join(cls, folder: JobFolder, job: Job) -> Self:
+        launch = job.launch
+        device = _device(launch, job.devices_per_worker)
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        if launch.world_size > 1:
+            # The supervisor is what notices a hang. This only has to outlast it.
+            dist.init_process_group(backend, timeout=timedelta(minutes=2 * max(launch.hang_minutes, 30)))
+            return cls(folder, device, dist.get_rank(), dist.get_world_size())
+        if job.always_distributed and not dist.is_initialized():
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
+        return cls(folder, device)
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
 
+    def beat(self) -> None:
+        """Show that work is going on."""
+        Pulse(self.folder.workers_pulse).beat()
+
     def emit(self, event: Event) -> None:
+        self.beat()
         if self.leads:
             self.folder.emit(event)
 
@@ -70,16 +83,18 @@ class World:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _device(launch: LaunchParams) -> torch.device:
+def _device(launch: LaunchParams, each: int) -> torch.device:
+    """The first of this worker's devices."""
     gpus = 0 if launch.device == "cpu" else torch.cuda.device_count()
-    if launch.device != "cuda" and not gpus:
+    if launch.device != "cuda" and not gpus and each == 1:
         return torch.device("cpu")
-    if launch.processes > gpus:
+    if launch.processes * each > gpus:
+        key = "processes" if each == 1 else "devices_per_model"
         raise ParamsError(
-            f"launch.processes is {launch.processes}, and this machine has {gpus} GPUs that torch can use. "
+            f"launch.{key}: {launch.processes * each} GPUs are needed, and torch can use {gpus} on this machine. "
             "Lower it, or set launch.device to cpu."
         )
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) * each if launch.world_size > 1 else 0)
     torch.cuda.set_device(device)
     torch.cuda.init()
     return device
@@ -90,11 +105,11 @@ def serve(kind: type[J], work: Callable[[J, World], None]) -> NoReturn:
     folder, status = JobFolder(Path(sys.argv[-1])), 1
     try:
         job = kind.read(folder.job_file)
-        world = World.join(folder, job.launch)
+        world = World.join(folder, job)
         work(job, world)
         world.barrier()
         status = 0
-    except Exception as error:  # noqa: BLE001
+    except BaseException as error:  # noqa: BLE001
         folder.record(describe(error, int(os.environ.get("RANK", 0))))
         traceback.print_exc()
     finally:
@@ -103,7 +118,7 @@ def serve(kind: type[J], work: Callable[[J, World], None]) -> NoReturn:
         os._exit(status)
 
 
-def describe(error: Exception, rank: int) -> Failure:
+def describe(error: BaseException, rank: int) -> Failure:
     failure = Failure(rank=rank, time=time.time(), cause="run", message=str(error))
     if isinstance(error, InputError):
         failure.cause = "input"
@@ -111,7 +126,9 @@ def describe(error: Exception, rank: int) -> Failure:
         failure.cause = "passing"
     elif not isinstance(error, RunError):
         failure.message = f"Worker {rank} failed: {type(error).__name__}: {error}"
-        if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and LOST_PEER.search(str(error))):
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or NO_MEMORY.search(str(error)):
+            failure.cause = "memory"
+        elif isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and LOST_PEER.search(str(error))):
             failure.cause = "peer"
         elif isinstance(error, OSError):
             failure.cause = "passing"

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from tuneloop.recipes.base import Recipe
 
 RECIPES: "Plugins[Recipe]" = Plugins(
+    ner="tuneloop.recipes.ner:RECIPE",
     seq2seq="tuneloop.recipes.seq2seq:RECIPE",
     sft="tuneloop.recipes.sft:RECIPE",
 )

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import TYPE_CHECKING
 
-from tuneloop.data.formats import RawRow
 from tuneloop.data.rows import IGNORED, Example, Row, UnusableRow, parse_tokens
+from tuneloop.data.text import RawRow
 
 if TYPE_CHECKING:
     from tuneloop.runtime import Prompter
@@ -41,6 +41,9 @@ class Encoder(ABC):
     @abstractmethod
     def _halves(self, example: Example) -> tuple[list[int], list[int]]:
         """The prompt and the response of a tokenised row."""
+
+    def response(self, row: Row) -> str:
+        return row.references[0].replace("\n", self.prompter.spec.line_break)
 
     def can_answer(self, row: Row) -> bool:
         return self.prompter.conversational or self.prompter.is_single_turn(row.inputs.get("messages"))
@@ -81,13 +84,13 @@ class CausalEncoder(Encoder):
         return len(example.input_ids)
 
     def _tokenize(self, row: Row) -> Example:
-        prompt = self.prompt(row)
+        prompt, cut = self.prompter.fit(row.inputs)
         labels = [IGNORED] * len(prompt)
         for position in self._earlier_responses(row):
             labels[position] = prompt[position]
-        whole = [*self.prompter.tokenize(row.references[0]), self.prompter.end_of_turn]
+        whole = [*self.prompter.tokenize(self.response(row)), self.prompter.end_of_turn]
         response = whole[: self.max_target_length]
-        return Example(prompt + response, labels + response, truncated=len(response) < len(whole))
+        return Example(prompt + response, labels + response, truncated=cut or len(response) < len(whole))
 
     def _earlier_responses(self, row: Row) -> Iterator[int]:
         """The positions in a conversation's prompt of each assistant turn and its end-of-turn token.
@@ -135,15 +138,13 @@ class Seq2SeqEncoder(Encoder):
     """An input that is cut keeps its EOS. A response that is cut does not, as it has not ended."""
 
     def encode(self, row: Row) -> Example:
-        tokenizer = self.prompter.tokenizer
         if row.tokens:
-            whole_input, whole_response = row.tokens.input_ids, row.tokens.labels
+            ids, whole = self.prompt(row), row.tokens.labels
+            cut = len(ids) < len(row.tokens.input_ids)
         else:
-            whole_input = tokenizer(self.prompter.text(row.inputs), verbose=False).input_ids
-            whole_response = tokenizer(text_target=row.references[0], verbose=False).input_ids
-        ids = whole_input if len(whole_input) <= self.prompter.spec.max_length else self.prompt(row)
-        labels = whole_response[: self.max_target_length]
-        return Example(ids, labels, truncated=len(ids) < len(whole_input) or len(labels) < len(whole_response))
+            ids, cut = self.prompter.fit(row.inputs)
+            whole = self.prompter.tokenizer(text_target=self.response(row), verbose=False).input_ids
+        return Example(ids, whole[: self.max_target_length], truncated=cut or len(whole) > self.max_target_length)
 
     def prompt(self, row: Row) -> list[int]:
         if not row.tokens:

@@ -1,6 +1,6 @@
 """Instruction tuning of a causal model: responses are targets, and prompts are not."""
 
-from tuneloop.data.columns import TOKENIZED, Columns
+from tuneloop.data.columns import Columns
 from tuneloop.errors import ParamsError
 from tuneloop.recipes.base import TEXT_METRICS, Recipe
 
@@ -14,13 +14,11 @@ class Sft(Recipe):
     lora_learning_rate = 3e-4
     encoder_decoder = False
 
+    def default_template(self, columns: Columns, has_chat_template: bool) -> str:
+        return "chat" if has_chat_template else "alpaca" if "instruction" in columns else "plain"
+
     def choose_template(self, wanted: str, columns: Columns, has_chat_template: bool) -> str:
-        if wanted == "auto":
-            if columns == TOKENIZED:
-                return "plain"
-            wanted = "chat" if has_chat_template else "alpaca" if "instruction" in columns else "plain"
-        if wanted == "chat" and not has_chat_template:
-            raise ParamsError("data.template: this model's tokenizer has no chat template. Use auto.")
+        wanted = super().choose_template(wanted, columns, has_chat_template)
         if "messages" not in columns or wanted == "chat":
             return wanted
         if wanted != "plain":

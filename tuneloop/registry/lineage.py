@@ -17,6 +17,8 @@ class Lineage(Record):
     """With overrides and defaults applied."""
     data: dict[str, str]
     """The hash of each source's contents."""
+    files: dict[str, str]
+    """The same for DeepSpeed and Accelerate files."""
     base_model: str
     base_revision: str
     git_commit: str | None

@@ -15,6 +15,7 @@ from mlflow.utils.uri import is_local_uri
 from pydantic import BaseModel, Field
 
 from tuneloop.errors import InputError, suggest
+from tuneloop.evaluation.metrics import METRICS
 from tuneloop.files import clone
 from tuneloop.registry.connection import MISSING, Connection
 from tuneloop.registry.verdict import FILE, REPORT, Verdict
@@ -96,7 +97,7 @@ class Versions:
                 self.client.log_artifact(version.run_id, str(folder / name))
             for prefix, metrics in (("test", verdict.metrics), ("baseline", verdict.baseline)):
                 for metric, value in metrics.items():
-                    self.client.log_metric(version.run_id, f"{prefix}_{metric}", value)
+                    self.client.log_metric(version.run_id, re.sub(r"[^\w-]", "_", f"{prefix}_{metric}"), value)
         self.tag(version, {**_verdict_tags(verdict), JUDGED + case: verdict.verdict})
 
     def recall(self, version: Version, case: str, folder: Path) -> None:
@@ -131,7 +132,7 @@ def _verdict_tags(verdict: Verdict) -> dict[str, str]:
         "verdict": verdict.verdict,
         "reason": verdict.reason,
         "metric": verdict.metric,
-        "metrics": json.dumps(verdict.metrics),
+        "metrics": json.dumps({name: value for name, value in verdict.metrics.items() if name in METRICS}),
     }
 
 

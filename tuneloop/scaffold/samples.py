@@ -1,11 +1,13 @@
 """Synthetic sample data: made-up support tickets, put together from phrases by a seeded generator."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
+from tuneloop.data import entities
 from tuneloop.files import write_atomically
 
 ROWS, SEED = 1200, 7
@@ -42,6 +44,13 @@ WISHES = {
     ),
     "Escalation": ("Please pass this to a manager.", "I want a supervisor to look at this.", "Take this higher up."),
 }
+PROMISES = {
+    "Refund": "Your money will be back within five days.",
+    "Call back": "We will phone you tomorrow.",
+    "Store credit": "A voucher is on its way.",
+    "Escalation": "A manager will write to you today.",
+}
+ENTITY = re.compile(rf"(?P<PRODUCT>{'|'.join(PRODUCTS)})|(?P<CITY>{'|'.join(CITIES)})|(?P<ORDER>\d{{4}})")
 OPENINGS = ("Hello,", "Good morning.", "Hi there.", "Dear support team,", "Sorry to bother you.", "I need some help.")
 PURCHASES = (
     "I ordered the {product} on {day}, and the order number is {order}.",
@@ -98,7 +107,25 @@ def summary_row(random: Random) -> dict[str, str]:
     return {"input": made.text, "output": summary}
 
 
-SAMPLES: dict[str, Callable[[Random], dict[str, str]]] = {"tickets.jsonl": summary_row}
+def entities_row(random: Random) -> dict[str, str]:
+    text = ticket(random).text
+    answer = entities.write((entities.Entity(m[0], str(m.lastgroup)) for m in ENTITY.finditer(text)), "none")
+    return {"instruct": "List the products, orders and cities.", "query": text, "answer": answer}
+
+
+def reply_row(random: Random) -> dict[str, str]:
+    made = ticket(random)
+    reply = (
+        f"We are sorry that your {made.product} {made.fault}. {PROMISES[made.wish]} Please quote order {made.order}."
+    )
+    return {"instruction": "Reply to this support ticket.", "input": made.text, "output": reply}
+
+
+SAMPLES: dict[str, Callable[[Random], dict[str, str]]] = {
+    "tickets.jsonl": summary_row,
+    "ticket_entities.jsonl": entities_row,
+    "ticket_replies.jsonl": reply_row,
+}
 
 
 def write(path: Path) -> bool:

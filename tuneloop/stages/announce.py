@@ -4,8 +4,15 @@ import logging
 
 from tuneloop.cache.store import Output
 from tuneloop.data import DATA, report
+from tuneloop.stages.run import PipelineRun
 
 log = logging.getLogger(__name__)
+
+
+def announce_notes(run: PipelineRun) -> PipelineRun:
+    for note in run.foreign.notes:
+        log.warning("%s", note)
+    return run
 
 
 def announce(name: str, output: Output) -> Output:

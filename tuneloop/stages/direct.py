@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from tuneloop.cache.store import Output
 from tuneloop.project import Project
 from tuneloop.stages import evaluate, prepare, train
-from tuneloop.stages.announce import announce
+from tuneloop.stages.announce import announce, announce_notes
 from tuneloop.stages.run import PipelineRun, exclusively
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def run_until(project: Project, name: str, last: str) -> tuple[list[Output], "Result | None"]:
     with exclusively(project, name):
-        return run_stages(PipelineRun(project, name), last)
+        return run_stages(announce_notes(PipelineRun(project, name)), last)
 
 
 def run_stages(run: PipelineRun, last: str = "register") -> tuple[list[Output], "Result | None"]:

@@ -9,11 +9,13 @@ from tuneloop.base_model import Pretrained
 from tuneloop.cache.code import code_digest
 from tuneloop.cache.digests import digest
 from tuneloop.cache.store import Output, Work
+from tuneloop.config.schema import LaunchParams
 from tuneloop.data import DATA, SPEC, TEST
 from tuneloop.evaluation.job import METRICS_FILE, PREDICTIONS, EvaluateJob
 from tuneloop.evaluation.metrics import METRICS
 from tuneloop.files import remove
 from tuneloop.recipes import RECIPES
+from tuneloop.stages.backoff import within_memory
 from tuneloop.stages.relay import run_shown
 from tuneloop.stages.run import PipelineRun
 from tuneloop.training.job import MODEL
@@ -50,14 +52,14 @@ def plan_for(run: PipelineRun, data: Output, subject: Subject) -> Work:
     inputs = {
         "model": subject.digest,
         "rows": data.digest(f"{DATA}/{TEST}"),
-        "params": [params.recipe, params.evaluate, max_target_length],
+        "params": [params.recipe, params.evaluate, max_target_length, params.data.none_word],
         "code": code_digest(__name__, EvaluateJob.module, *parts, *(METRICS.paths[name] for name in recipe.metrics)),
     }
 
     def build(folder: Path) -> None:
         with subject.open() as (model, spec_in):
             job = EvaluateJob(
-                launch=params.launch,
+                launch=_on_this_machine(params.launch),
                 output=folder,
                 recipe=params.recipe,
                 model=model,
@@ -65,8 +67,14 @@ def plan_for(run: PipelineRun, data: Output, subject: Subject) -> Work:
                 rows=data.path / DATA / TEST,
                 evaluate=params.evaluate,
                 max_target_length=max_target_length,
+                none_word=params.data.none_word,
             )
-            run_shown(subject.label, job, run.workplace / "evaluate")
+            within_memory(job, lambda job: run_shown(subject.label, job, run.workplace / "evaluate"))
         remove(run.workplace / "evaluate")
 
     return Work("evaluate", digest(inputs), (PREDICTIONS, METRICS_FILE), build)
+
+
+def _on_this_machine(launch: LaunchParams) -> LaunchParams:
+    processes = max(1, launch.processes // launch.devices_per_model)
+    return launch.model_copy(update={"launcher": "torchrun", "nodes": 1, "processes": processes})

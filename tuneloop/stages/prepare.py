@@ -23,7 +23,7 @@ def plan(run: PipelineRun) -> Work:
         "sources": {split: source.digest for split, source in run.sources.items()},
         "params": run.params.data.model_dump(exclude=LOCATIONS),
         "recipe": run.params.recipe,
-        "model": run.base.revision,
+        "model": [run.base.revision, run.base.trust_remote_code],
         "code": code_digest(__name__, RECIPES.paths[run.params.recipe]),
     }
     return Work("prepare", digest(inputs), (DATA,), build, run.artifacts)

@@ -92,6 +92,7 @@ class Candidate:
         return Lineage(
             params=run.params.model_dump(),
             data={split: source.digest for split, source in run.sources.items()},
+            files=run.foreign.files,
             base_model=run.params.model.name,
             base_revision=run.base.revision,
             git_commit=commit,

@@ -2,20 +2,23 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from tuneloop.console import Meter
 from tuneloop.launch.events import Event, Notice, Progress, Step, Validation
 from tuneloop.launch.job import Job
 from tuneloop.launch.supervisor import run_job
+from tuneloop.stages.backoff import within_memory
+from tuneloop.stages.dashboards import DASHBOARDS, Recorder
 from tuneloop.stages.run import PipelineRun
 from tuneloop.training.job import SUMMARY, Summary, TrainJob
 
 log = logging.getLogger(__name__)
 
 
-def run_shown(label: str, job: Job, workplace: Path, record: Callable[[Step | Validation], None] | None = None) -> None:
+def run_shown(label: str, job: Job, workplace: Path, recorders: Sequence[Recorder] = ()) -> None:
     recent: deque[Step] = deque(maxlen=10)
 
     def show(event: Event) -> None:
@@ -30,20 +33,25 @@ def run_shown(label: str, job: Job, workplace: Path, record: Callable[[Step | Va
                 meter.update(event.step, event.total, f"loss {event.loss:.4f}", f"{speed:,.0f} tokens/s")
             case Validation():
                 log.info("Validation loss %.4f after step %d.", event.loss, event.step)
-        if record and isinstance(event, Step | Validation):
-            record(event)
+        if isinstance(event, Step | Validation):
+            for record in recorders:
+                record(event)
 
     with Meter(label) as meter:
         run_job(job, workplace, show)
 
 
-def run_tracked(run: PipelineRun, job: TrainJob, workplace: Path, fingerprint: str) -> None:
+def run_tracked(run: PipelineRun, job: TrainJob, fingerprint: str) -> None:
     from tuneloop.registry.connection import Connection
     from tuneloop.registry.runs import LiveRun, Run
 
     live = LiveRun(Run.for_training(Connection(run.project), run.name, run.params, fingerprint))
     try:
-        run_shown("train", job, workplace, live.log)
+        with ExitStack() as stack:
+            others = [stack.enter_context(DASHBOARDS[name](run, live.run.id)) for name in set(job.train.report_to)]
+            if job.launch.nodes > 1:
+                log.info("Each of the %d other machines must run `tuneloop join %s`.", job.launch.nodes - 1, run.name)
+            within_memory(job, lambda job: run_shown("train", job, job.workplace, [live.log, *others]))
     except BaseException as error:
         live.close("FAILED" if isinstance(error, Exception) else "KILLED")
         raise

@@ -21,7 +21,7 @@ class PipelineRun:
     ) -> None:
         self.project, self.name, self.overrides, self.force = project, name, overrides, force
         self.promote = promote and not in_experiment()
-        written = Params.read(project.params_file).pipeline(name, overrides)
+        written, self.foreign = Params.read(project.params_file).resolve(name, overrides)
         self.recipe = RECIPES[written.recipe]
         self.sources = sources.resolve(project, written.data)
         self.base = base_model.resolve(project, written.model)
@@ -34,13 +34,12 @@ class PipelineRun:
 
     @property
     def workplace(self) -> Path:
-        """Where workers keep checkpoints and logs."""
-        return self.project.state / "work" / self.name
+        return self.project.workplace(self.name)
 
     def is_current(self) -> bool:
         """Whether a run that started now would have the same params, data and base model."""
         now = PipelineRun(self.project, self.name, self.overrides)
-        return (now.params, now.sources, now.base) == (self.params, self.sources, self.base)
+        return all(getattr(now, part) == getattr(self, part) for part in ("params", "foreign", "sources", "base"))
 
 
 def exclusively(project: Project, name: str) -> AbstractContextManager[None]:

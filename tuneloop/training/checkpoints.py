@@ -1,7 +1,9 @@
 """Checkpoints that appear whole or not at all."""
 
+import shutil
 from pathlib import Path
 
+from tuneloop.errors import TransientError
 from tuneloop.files import files_under, flush, remove
 from tuneloop.launch.events import Notice
 from tuneloop.launch.world import World
@@ -30,7 +32,18 @@ class Checkpoints:
             remove(draft)
             draft.mkdir(parents=True)
         self.world.barrier()
-        self.strategy.save(draft)
+        try:
+            self.strategy.save(draft)
+        except (OSError, RuntimeError) as error:
+            # torch's writer hides the system's error behind one of its own.
+            cause = error if isinstance(error, OSError) else error.__context__
+            if not isinstance(cause, OSError) and "PytorchStreamWriter" not in f"{error} {cause}":
+                raise
+            shutil.rmtree(draft, ignore_errors=True)
+            raise TransientError(
+                f"The checkpoint of step {history.step} could not be written ({cause or error}). "
+                f"Earlier ones are whole. Free some space for {self.folder}, and run again."
+            ) from error
         self.world.barrier()
         if self.world.leads:
             Checkpoint(history=history, sizes=_sizes(draft)).write(draft / MANIFEST)

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import AutoTokenizer
 
 from tuneloop.data import trained_on
+from tuneloop.files import remove
+from tuneloop.launch.events import Notice
+from tuneloop.loading import load_tokenizer
 from tuneloop.runtime import SPEC_FILE, Prompter, Spec, generation_config
 from tuneloop.training import models, precision
-from tuneloop.training.job import ADAPTER
+from tuneloop.training.job import ADAPTER, EPOCHS
 from tuneloop.training.strategies.base import Strategy
 
 
@@ -32,11 +34,12 @@ def export(strategy: Strategy, folder: Path) -> None:
     parameters = dict(models.network_of(model).named_parameters())
     for name, weight in strategy.trained_weights():
         parameters[name].copy_(weight)
+        strategy.world.beat()
     if job.model.lora:
         _save_adapter(model, job.base.commit, folder / ADAPTER)
         model = model.merge_and_unload(safe_merge=True)
 
-    tokenizer = AutoTokenizer.from_pretrained(job.base.location, **job.base.options)
+    tokenizer = load_tokenizer(job.base)
     stop_ids = Prompter(Spec.read(job.data), tokenizer).stop_ids
     model.generation_config = generation_config(model, stop_ids, tokenizer.pad_token_id)
     model.to(precision.for_export(job.train.export_precision, strategy.precision, model.num_parameters()))
@@ -44,6 +47,18 @@ def export(strategy: Strategy, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
     for name in (SPEC_FILE, trained_on.FILE):
         shutil.copyfile(job.data / name, folder / name)
+
+
+def export_epoch(strategy: Strategy, epoch: int) -> None:
+    draft, folder = strategy.job.workplace / "epoch.draft", strategy.job.workplace / EPOCHS / str(epoch)
+    if strategy.world.leads:
+        remove(draft)
+    export(strategy, draft)
+    if strategy.world.leads:
+        remove(folder)
+        folder.parent.mkdir(exist_ok=True)
+        draft.rename(folder)
+        strategy.world.emit(Notice(text=f"The model after epoch {epoch} is in {folder}."))
 
 
 def _save_adapter(model: Any, commit: str | None, folder: Path) -> None:

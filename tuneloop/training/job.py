@@ -2,6 +2,7 @@
 
 import csv
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -11,7 +12,7 @@ from tuneloop.launch.events import Step, Validation
 from tuneloop.launch.job import Job
 from tuneloop.records import Record
 
-MODEL, ADAPTER, SUMMARY, STEPS = "model", "adapter", "training.json", "steps.csv"
+MODEL, ADAPTER, EPOCHS, SUMMARY, STEPS = "model", "adapter", "epochs", "training.json", "steps.csv"
 COLUMNS = ("step", "loss", "grad_norm", "learning_rate", "tokens", "seconds")
 
 
@@ -25,7 +26,9 @@ class TrainJob(Job):
     model: ModelParams
     train: TrainParams
     data: Path
-    checkpoints: Path
+    workplace: Path
+    """Outlasts an attempt, and holds the checkpoints and each epoch's export."""
+    deepspeed_tuning: dict[str, Any] = {}
 
 
 class Launched(BaseModel):
@@ -34,6 +37,7 @@ class Launched(BaseModel):
     first_step: int
     processes: int
     micro_batch_size: int
+    gradient_checkpointing: bool
     threads: int
     device: str
     precision: str
@@ -71,5 +75,8 @@ class Summary(Record):
     exported_step: int
     trainable_parameters: int
     total_parameters: int
+    weight_bytes: int
+    optimizer_bytes: int
+    """What the first process held of each, which shows how far they were sharded."""
     libraries: dict[str, str]
     history: History

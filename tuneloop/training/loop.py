@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 from threading import Event
 
 import torch
@@ -14,6 +15,7 @@ from tuneloop.launch.events import Notice, Step, Validation
 from tuneloop.recipes.objectives.base import Objective
 from tuneloop.training.batches import MicroBatch, micro_batches
 from tuneloop.training.checkpoints import Checkpoints
+from tuneloop.training.export import export_epoch
 from tuneloop.training.job import History
 from tuneloop.training.schedule import Schedule
 from tuneloop.training.strategies.base import Strategy
@@ -38,6 +40,9 @@ class Loop:
             if self.held_out and self.schedule.validates(history.step):
                 history.validations.append(self.validate(history.step))
                 self.world.emit(history.validations[-1])
+            epoch, into_next = divmod(history.step, self.schedule.steps_in_epoch)
+            if self.params.export_each_epoch and not into_next:
+                export_epoch(self.strategy, epoch)
             self.save_if_due(history)
         if history.step < self.schedule.total:
             self.world.emit(Notice(text=f"Stopping early after step {history.step}: validation loss has stalled."))
@@ -94,8 +99,10 @@ class Loop:
             self.world.barrier()
             raise TransientError(f"Training was told to stop, and saved a checkpoint after step {history.step}.")
 
-    def _mine(self, examples: list[Example]) -> list[MicroBatch]:
-        return micro_batches(examples, self.world.rank, self.world.size, self.job.launch.micro_batch_size)
+    def _mine(self, examples: list[Example]) -> Iterator[MicroBatch]:
+        for batch in micro_batches(examples, self.world.rank, self.world.size, self.job.launch.micro_batch_size):
+            yield batch
+            self.world.beat()
 
 
 def _require_finite(what: str, value: float, step: int) -> None:

@@ -1,8 +1,10 @@
 """Loads the base model, and adds adapters to it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from tuneloop.config.schema import LoraParams
@@ -11,29 +13,25 @@ from tuneloop.loading import load_network
 from tuneloop.training.job import TrainJob
 
 
-def load(job: TrainJob, dtype: torch.dtype) -> Any:
-    """The model to train. Frozen weights are in `dtype`, and trained ones always in fp32."""
-    model = load_network(job.base, job.base.encoder_decoder, dtype=dtype if job.model.lora else torch.float32)
-    # Every rank draws the same adapters.
-    torch.manual_seed(job.train.seed)
-    return add_lora(model, job.model.lora) if job.model.lora else model
+def load(job: TrainJob, dtype: torch.dtype | str = "auto") -> Any:
+    """The model, with fresh adapters if it has any.
+
+    In the dtype that it is stored in, its weights only map their file, and take no memory of their own. A strategy
+    can then take them a block at a time.
+    """
+    model = load_network(job.base, job.base.encoder_decoder, dtype=dtype)
+    return add_lora(model, job.model.lora, job.train.seed) if job.model.lora else model
 
 
-def add_lora(model: Any, lora: LoraParams) -> Any:
+def add_lora(model: Any, lora: LoraParams, seed: int) -> Any:
     import peft
 
-    head = model.get_output_embeddings()
-    layers = {
-        name: layer
-        for name, layer in model.named_modules()
-        if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not head
-    }
+    layers = linear_layers(model)
     short_names = sorted({name.rpartition(".")[2] for name in layers})
     for target in lora.targets or []:
         if not any(f".{name}".endswith(f".{target}") for name in layers):
-            raise ParamsError(
-                f"model.lora.targets: there is no linear layer {target!r}. {suggest(target, short_names)}"
-            )
+            mend = suggest(target, short_names)
+            raise ParamsError(f"model.lora.targets: there is no linear layer {target!r}. {mend}")
     config = peft.LoraConfig(
         r=lora.r,
         lora_alpha=lora.alpha,  # type: ignore[arg-type]
@@ -42,9 +40,27 @@ def add_lora(model: Any, lora: LoraParams) -> Any:
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
         task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
     )
-    return peft.get_peft_model(model, config)
+    model = peft.get_peft_model(model, config)
+    # Drawn again now that they are fp32, so that they are the same on every rank and whatever the base's dtype.
+    torch.manual_seed(seed)
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.reset_lora_parameters(model.active_adapter, True)
+    return model
+
+
+def linear_layers(network: Any) -> dict[str, nn.Module]:
+    """All but the head."""
+    head = network.get_output_embeddings()
+    return {n: m for n, m in network.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head}
 
 
 def network_of(model: Any) -> Any:
     """The transformers model, with any adapters in place inside it."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The transformer blocks: the members of the outermost lists of modules."""
+    for child in module.children():
+        yield from child if isinstance(child, nn.ModuleList) else blocks(child)

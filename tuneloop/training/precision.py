@@ -12,11 +12,16 @@ def choose(wanted: str, device: torch.device, base: Base) -> str:
     """`auto` is bf16 where the hardware has it, and not where it would be emulated, which is slower than fp32."""
     if wanted != "auto":
         return wanted
-    if device.type != "cuda":
-        return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
-    if torch.cuda.is_bf16_supported(including_emulation=False):
+    if has_bf16(device):
         return "bf16"
-    return "fp32" if base.overflows_in_fp16 else "fp16"
+    return "fp16" if device.type == "cuda" and not base.overflows_in_fp16 else "fp32"
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return bool(torch.cpu._is_avx512_bf16_supported())
+    with torch.cuda.device(device):
+        return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def for_export(wanted: str, trained_in: str, parameters: int) -> torch.dtype:

@@ -31,7 +31,8 @@ class Schedule:
     def learning_rate(self, step: int) -> float:
         """No step has a rate of zero, so none is wasted."""
         if step <= self.warmup:
-            return self.peak * step / self.warmup
+            rise = math.log1p if self.params.warmup_shape == "log" else float
+            return self.peak * rise(step) / rise(self.warmup)
         done = (step - 1 - self.warmup) / (self.total - self.warmup)
         factor = {
             "constant": 1,

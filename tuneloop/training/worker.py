@@ -7,6 +7,7 @@ from threading import Event
 
 import torch
 
+from tuneloop.errors import ParamsError
 from tuneloop.launch.events import Notice
 from tuneloop.launch.world import World, serve
 from tuneloop.libraries import versions
@@ -34,7 +35,7 @@ def train(job: TrainJob, world: World) -> None:
     setting = f"{job.train.strategy}, {world.size} × {world.device.type}, {strategy.precision}"
     world.emit(Notice(text=f"Training {trained:,} of {total:,} parameters ({setting})."))
 
-    checkpoints = Checkpoints(job.checkpoints, job.train.keep_checkpoints, world, strategy)
+    checkpoints = Checkpoints(job.workplace / "checkpoints", job.train.keep_checkpoints, world, strategy)
     history = checkpoints.resume()
     history.launches.append(_launched(strategy, history.step + 1))
     Loop(objective, strategy, checkpoints, stop).run(history)
@@ -45,12 +46,15 @@ def train(job: TrainJob, world: World) -> None:
         strategy.restore(checkpoints.path(step))
     export(strategy, job.output / MODEL)
     if world.leads:
+        holding = strategy.holding()
         history.write_csv(job.output / STEPS)
         Summary(
             weights_sha256=weights_sha256(job.output / MODEL),
             exported_step=step,
             trainable_parameters=trained,
             total_parameters=total,
+            weight_bytes=holding.weights,
+            optimizer_bytes=holding.optimizer,
             libraries=versions(),
             history=history,
         ).write(job.output / SUMMARY)
@@ -58,8 +62,10 @@ def train(job: TrainJob, world: World) -> None:
 
 def _objective(strategy: Strategy) -> Objective:
     job = strategy.job
-    network = models.network_of(models.load(job, strategy.dtype))
+    network = models.network_of(models.load(job))
     if job.train.gradient_checkpointing:
+        if not network.supports_gradient_checkpointing:
+            raise ParamsError(f"train.gradient_checkpointing: {type(network).__name__} does not support it.")
         network.gradient_checkpointing_enable({"use_reentrant": False})
     objective: Objective = resolve_name(job.objective)(network)
     if objective.note:
@@ -73,6 +79,7 @@ def _launched(strategy: Strategy, first_step: int) -> Launched:
         first_step=first_step,
         processes=strategy.world.size,
         micro_batch_size=strategy.job.launch.micro_batch_size,
+        gradient_checkpointing=strategy.job.train.gradient_checkpointing,
         threads=torch.get_num_threads(),
         device=torch.cuda.get_device_name() if device.type == "cuda" else torch.backends.cpu.get_cpu_capability(),
         precision=strategy.precision,

@@ -11,7 +11,7 @@ from tuneloop.data import DATA, SPEC, TEST, TRAIN, VALIDATION, sources, trained_
 from tuneloop.evaluation.job import METRICS_FILE, PREDICTIONS
 from tuneloop.project import Project
 from tuneloop.registry import verdict
-from tuneloop.training.job import MODEL, STEPS, SUMMARY
+from tuneloop.training.job import EPOCHS, MODEL, STEPS, SUMMARY
 
 STAGES = ("prepare", "train", "evaluate", "register")
 CHECK = "tuneloop-check"
@@ -40,7 +40,7 @@ def stages(project: Project, params: Params) -> dict[str, Stage]:
 
 
 def _stages(project: Project, params: Params, name: str) -> dict[str, Stage]:
-    pipeline = params.pipeline(name)
+    pipeline, foreign = params.resolve(name)
 
     def made(*entries: str) -> list[str]:
         return [f"artifacts/{name}/{entry}" for entry in entries]
@@ -64,9 +64,9 @@ def _stages(project: Project, params: Params, name: str) -> dict[str, Stage]:
         ),
         stage(
             "train",
-            [*training_data, *base],
+            [*training_data, *base, *foreign.files],
             ["model", "train"],
-            outs=made(MODEL, SUMMARY, manifest_name("train")),
+            outs=made(MODEL, *[EPOCHS] * pipeline.train.export_each_epoch, SUMMARY, manifest_name("train")),
             plots=[{path: {"x": "step", "y": "loss"}} for path in made(STEPS)],
         ),
         stage(

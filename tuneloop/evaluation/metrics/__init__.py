@@ -17,4 +17,9 @@ METRICS: "Plugins[Metric]" = Plugins(
     exact_match="tuneloop.evaluation.metrics.text:EXACT_MATCH",
     gen_len="tuneloop.evaluation.metrics.text:GEN_LEN",
     stop_rate="tuneloop.evaluation.metrics.text:STOP_RATE",
+    precision="tuneloop.evaluation.metrics.entities:PRECISION",
+    recall="tuneloop.evaluation.metrics.entities:RECALL",
+    f1="tuneloop.evaluation.metrics.entities:F1",
+    unparsed_rate="tuneloop.evaluation.metrics.entities:UNPARSED_RATE",
+    absent_rate="tuneloop.evaluation.metrics.entities:ABSENT_RATE",
 )

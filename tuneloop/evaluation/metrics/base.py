@@ -1,6 +1,6 @@
 """What a metric decides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,6 +14,8 @@ class Metric:
     """None for one that only describes, which a guard can bound but a gate cannot improve."""
     across_tokenizers: str | None = None
     """The metric to compare in its place when two models' tokens differ."""
+    breakdown: Callable[[Sequence[Prediction]], Mapping[str, Sequence[Score]]] | None = None
+    """Each row's score within each of some classes. Reported as `METRIC_CLASS`, and not gated."""
 
     @property
     def sign(self) -> int:

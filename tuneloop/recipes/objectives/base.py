@@ -50,7 +50,7 @@ class Objective(nn.Module, ABC):
         """
         wanted = targets != IGNORED
         head = self.model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, args: (args[0][wanted][None],)):
+        with head.register_forward_pre_hook(lambda _, args: (args[0][wanted.to(args[0].device)][None],)):
             logits = self.model(**inputs, use_cache=False).logits[0]
         losses = nn.functional.cross_entropy(logits.float(), targets[wanted], reduction="none")
         return torch.stack([part.sum() for part in losses.split([self.count(e) for e in examples])])

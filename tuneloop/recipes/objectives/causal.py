@@ -55,7 +55,8 @@ AttentionInterface.register(ATTENTION, packed_attention)
 class CausalObjective(Objective):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self.packed = model.config.model_type in PACKABLE
+        # A model's own code may use a familiar type's name, and attend in its own way.
+        self.packed = model.config.model_type in PACKABLE and type(model).__module__.startswith("transformers.")
         if self.packed:
             model.set_attn_implementation(ATTENTION)
         else:

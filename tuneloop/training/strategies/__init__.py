@@ -7,4 +7,8 @@ from tuneloop.plugins import Plugins
 if TYPE_CHECKING:
     from tuneloop.training.strategies.base import Strategy
 
-STRATEGIES: "Plugins[type[Strategy]]" = Plugins(ddp="tuneloop.training.strategies.ddp:Ddp")
+STRATEGIES: "Plugins[type[Strategy]]" = Plugins(
+    ddp="tuneloop.training.strategies.ddp:Ddp",
+    fsdp="tuneloop.training.strategies.fsdp:Fsdp",
+    deepspeed="tuneloop.training.strategies.zero:DeepSpeed",
+)

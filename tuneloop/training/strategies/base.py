@@ -3,15 +3,25 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from tuneloop.data.rows import Example
+from tuneloop.errors import ParamsError
 from tuneloop.launch.world import World
 from tuneloop.recipes.objectives.base import Objective
 from tuneloop.training.job import TrainJob
+from tuneloop.training.models import blocks
 from tuneloop.training.precision import DTYPES
+
+
+class Holding(NamedTuple):
+    """How many bytes one process holds."""
+
+    weights: int
+    optimizer: int
 
 
 class Strategy(ABC):
@@ -46,15 +56,47 @@ class Strategy(ABC):
     def trained_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Each trained tensor of the network, whole and in fp32, one at a time."""
 
-    def parameter_groups(self, module: nn.Module) -> list[dict[str, Any]]:
+    @abstractmethod
+    def holding(self) -> Holding: ...
+
+    def parts(self, objective: Objective, trained: torch.dtype = torch.float32) -> Iterator[nn.Module]:
+        """Each block and then the whole, cast and quantised only as it is asked for.
+
+        So a strategy that shards each part before it takes the next never holds the whole model.
+        """
+        seen: set[nn.Parameter] = set()
+        for part in [*blocks(objective), objective]:
+            for weight in set(part.parameters()) - seen:
+                weight.data = weight.data.to(trained if weight.requires_grad else self.dtype)
+            if self.job.model.quantize and part is not objective:
+                from tuneloop.training.quantization import quantize
+
+                quantize(part, self.job.model.quantize, self.world.device)
+            yield part
+            seen.update(part.parameters())
+            self.world.beat()
+
+    def parameter_groups(self, weights: Sequence[nn.Parameter], matrices: Sequence[bool]) -> list[dict[str, Any]]:
         """Matrices decay. Biases and the scales of norms do not."""
-        parameters = trainable(module).values()
-        groups = [
-            {"params": [p for p in parameters if p.ndim > 1], "weight_decay": self.job.train.weight_decay},
-            {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
-        ]
-        return [group for group in groups if group["params"]]
+        decays = {True: self.job.train.weight_decay, False: 0.0}
+        groups = {kind: [w for w, matrix in zip(weights, matrices, strict=True) if matrix == kind] for kind in decays}
+        return [{"params": group, "weight_decay": decays[kind]} for kind, group in groups.items() if group]
+
+    def refuse_layer_drop(self) -> None:
+        """Ranks that gather each layer together would hang if one of them skipped it."""
+        for key, value in self.job.base.config.items():
+            if key.endswith("layerdrop") and value:
+                raise ParamsError(f"A sharded model cannot drop layers at random. Set model.config: {{{key}: 0.0}}.")
 
 
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+
+
+def optimizer_bytes(optimizer: torch.optim.Optimizer) -> int:
+    tensors = (value for state in optimizer.state.values() for value in state.values() if torch.is_tensor(value))
+    return sum(map(local_bytes, tensors))
+
+
+def local_bytes(tensor: Any) -> int:
+    return int((tensor.to_local() if hasattr(tensor, "to_local") else tensor).nbytes)

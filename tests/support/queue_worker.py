@@ -1,0 +1,26 @@
+"""A training worker that takes several jobs in turn, so that a matrix pays once for starting its processes."""
+
+from tuneloop.launch.job import Job
+from tuneloop.launch.world import describe, serve
+from tuneloop.training.job import TrainJob
+from tuneloop.training.worker import train
+
+
+class Jobs(Job):
+    module = "tests.support.queue_worker"
+    always_distributed = True
+
+    jobs: list[TrainJob]
+
+
+def train_all(queue, world):
+    for job in queue.jobs:
+        try:
+            train(job, world)
+        except Exception as error:
+            raise RuntimeError(f"{job.output.name}: {describe(error, world.rank).message}") from error
+        world.barrier()
+
+
+if __name__ == "__main__":
+    serve(Jobs, train_all)

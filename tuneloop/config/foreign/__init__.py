@@ -1,0 +1,1 @@
+"""People's own DeepSpeed and Accelerate files, read as params."""

@@ -1,0 +1,124 @@
+"""A deepspeed.json. Its optimiser and schedule become params, since the loop is ours under every strategy."""
+
+from tuneloop.config.foreign.findings import ACCUMULATION, Part
+
+OFFLOAD = {"cpu": True, "none": False}
+SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+LOSS_SCALING = (
+    "loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis", "consecutive_hysteresis", "min_loss_scale",
+)  # fmt: skip
+TUNING = (
+    "allgather_partitions", "allgather_bucket_size", "overlap_comm", "reduce_scatter", "reduce_bucket_size",
+    "contiguous_gradients", "round_robin_gradients",
+)  # fmt: skip
+STAGE_3_TUNING = (
+    "sub_group_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold",
+    "stage3_model_persistence_threshold", "stage3_max_live_parameters", "stage3_max_reuse_distance",
+    "memory_efficient_linear",
+)  # fmt: skip
+LOGGING = (
+    "steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "flops_profiler", "comms_logger",
+    "tensorboard", "wandb", "csv_monitor",
+)  # fmt: skip
+
+
+def read(file: Part) -> None:
+    file.wish("zero_optimization", "train.strategy", "deepspeed")
+    file.copy(
+        train_batch_size="train.batch_size",
+        train_micro_batch_size_per_gpu="launch.micro_batch_size",
+        gradient_accumulation_steps=ACCUMULATION,
+        gradient_clipping="train.max_grad_norm",
+    )
+    _precision(file)
+    _optimizer(file.section("optimizer"))
+    _scheduler(file.section("scheduler"))
+    _zero(file.section("zero_optimization"))
+    file.findings.tuning.update(file.passed("communication_data_type"))
+    file.inert("tuneloop does the logging (see train.report_to)", *LOGGING)
+    file.inert("the optimiser is AdamW", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer")
+    file.inert("use train.gradient_checkpointing", "activation_checkpointing")
+    file.finish()
+
+
+def _precision(file: Part) -> None:
+    switches = {}
+    for key, kind in (("fp16", "fp16"), ("bf16", "bf16"), ("bfloat16", "bf16")):
+        if key in file.left:
+            section = file.section(key)
+            switches[kind] = section.take("enabled")
+            section.inert("inputs are token ids", "auto_cast")
+            section.inert("it belongs to Apex", "opt_level")
+            if scaling := dict(section.passed(*LOSS_SCALING)):
+                file.findings.tuning[kind] = scaling
+            section.finish()
+    enabled = [kind for kind, on in switches.items() if on is True]
+    if len(enabled) > 1 or any(not isinstance(on, bool | None) for on in switches.values()):
+        file.wish("fp16", "train.precision", switches, 'set enabled to true, false or "auto", and to true only once.')
+    elif enabled:
+        file.wish(f"{enabled[0]}.enabled", "train.precision", enabled[0])
+    elif switches and None not in switches.values():
+        file.wish(f"{next(iter(switches))}.enabled", "train.precision", "fp32")
+
+
+def _optimizer(optimizer: Part) -> None:
+    optimizer.require("type", ("Adam", "AdamW", "adam", "adamw"), "Use AdamW.")
+    params = optimizer.section("params")
+    if params.left.get("weight_decay"):
+        params.require("adam_w_mode", [True], "Weight decay is decoupled, as in AdamW.")
+    params.copy(lr="train.learning_rate", betas="train.betas", eps="train.epsilon", weight_decay="train.weight_decay")
+    params.require("bias_correction", [True], "Remove it.")
+    params.inert("tuneloop picks AdamW's implementation", "torch_adam")
+    params.take("adam_w_mode")
+    params.finish()
+    optimizer.finish()
+
+
+def _scheduler(scheduler: Part) -> None:
+    if scheduler.choose("type", "train.lr_schedule", SCHEDULES):
+        params = scheduler.section("params")
+        # DeepSpeed's warm-up is logarithmic unless it is told otherwise.
+        params.wish("warmup_type", "train.warmup_shape", params.take("warmup_type", "log"))
+        params.copy(warmup_max_lr="train.learning_rate", warmup_num_steps="train.warmup", total_num_steps="train.steps")
+        for key in ("warmup_min_lr", "warmup_min_ratio", "cos_min_ratio"):
+            params.require(key, [0], "Schedules start from and end at zero: set it to 0.")
+        params.require("last_batch_iteration", [-1], "A run resumes by itself: remove it.")
+        params.finish()
+        scheduler.finish()
+
+
+def _zero(zero: Part) -> None:
+    stage = read_stage(zero, "stage")
+    zero.choose("cpu_offload", "train.deepspeed.offload", {True: True, False: False})
+    tuning = dict(zero.passed(*TUNING))
+    offloads = {"offload_optimizer": "train.deepspeed.offload"}
+    if stage == 3:
+        tuning.update(zero.passed(*STAGE_3_TUNING))
+        offloads["offload_param"] = "train.deepspeed.offload_parameters"
+    else:
+        zero.inert("it belongs to stage 3", "offload_param", *STAGE_3_TUNING)
+    for key, param in offloads.items():
+        offload = zero.section(key)
+        offload.choose("device", param, OFFLOAD)
+        tuning[key] = dict(offload.passed("pin_memory"))
+        offload.inert(
+            "it belongs to NVMe offload", "nvme_path", "buffer_count", "buffer_size", "max_in_cpu", "fast_init"
+        )
+        offload.finish()
+    zero.inert(
+        "the export is always gathered",
+        "stage3_gather_16bit_weights_on_model_save",
+        "stage3_gather_fp16_weights_on_model_save",
+    )
+    zero.finish()
+    zero.findings.tuning["zero_optimization"] = tuning
+
+
+def read_stage(part: Part, key: str) -> int | None:
+    if part.left.get(key) == 0:
+        part.wish(
+            key, "train.deepspeed.stage", part.take(key), "stage 0 shards nothing. Use 1, 2 or 3, or the ddp strategy."
+        )
+        return None
+    stage: int | None = part.choose(key, "train.deepspeed.stage", {1: 1, 2: 2, 3: 3})
+    return stage

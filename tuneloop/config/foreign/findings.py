@@ -1,0 +1,107 @@
+"""What a foreign file asks for."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tuneloop.cache.digests import digest
+from tuneloop.config import yaml
+from tuneloop.errors import ParamsError, suggest
+
+ACCUMULATION, WORLD_SIZE = "accumulation", "world_size"
+"""These are no params of ours, but others follow from them."""
+OFF: tuple[Any, ...] = (None, False, "no", "NO", "none", "", [], {})
+
+
+class Wish(NamedTuple):
+    value: Any
+    origin: str
+    refusal: str | None = None
+    """Why it cannot be honoured. That stops the run, unless an explicit param takes its place."""
+
+
+@dataclass
+class Findings:
+    root: Path
+    wishes: dict[str, Wish] = field(default_factory=dict)
+    """By the dotted name of the param."""
+    tuning: dict[str, Any] = field(default_factory=dict)
+    """DeepSpeed settings that have no param, and go to the engine as they are."""
+    files: dict[str, str] = field(default_factory=dict)
+    """The hash of each file's contents."""
+    notes: list[str] = field(default_factory=list)
+
+    def open(self, key: str, name: str) -> "Part":
+        path = self.root / Path(name).expanduser()
+        if not path.is_file():
+            raise ParamsError(f"{key}: {name} does not exist. Name a file, from the project's folder.")
+        text = yaml.read_text(path)
+        # JSON is YAML, but for its tabs; and DeepSpeed, too, allows comments and trailing commas.
+        values = yaml.parse(text.expandtabs() if text.lstrip().startswith("{") else text, name)
+        self.files[name] = digest(repr(values))
+        return Part(self, f"{name}: ", values)
+
+
+class Part:
+    """One section of a file. Each key is taken out as it is dealt with, so that none can be overlooked."""
+
+    def __init__(self, findings: Findings, place: str, values: Any) -> None:
+        if not isinstance(values, Mapping):
+            raise ParamsError(f"{place.rstrip('.: ')}: expected a section with keys, not {values!r}.")
+        self.findings, self.place, self.known = findings, place, list[str]()
+        self.left = {str(key): value for key, value in values.items() if value is not None and value != "auto"}
+
+    def take(self, key: str, default: Any = None) -> Any:
+        self.known.append(key)
+        return self.left.pop(key, default)
+
+    def section(self, key: str) -> "Part":
+        return Part(self.findings, f"{self.place}{key}.", self.take(key, {}))
+
+    def wish(self, key: str, param: str, value: Any, refusal: str | None = None) -> None:
+        earlier = self.findings.wishes.get(param)
+        if earlier and earlier.value != value:
+            self.findings.notes.append(f"{self.place}{key} beats {earlier.origin}.")
+        self.findings.wishes[param] = Wish(value, f"{self.place}{key}", refusal)
+
+    def copy(self, **params: str) -> None:
+        """Keys that mean just what a param does."""
+        for key, param in params.items():
+            if (value := self.take(key)) is not None:
+                self.wish(key, param, value)
+
+    def choose(self, key: str, param: str, meanings: Mapping[Any, Any]) -> Any:
+        """A key with a few allowed values, each of which means a value of the param."""
+        value = self.take(key)
+        if value is None:
+            return None
+        meaning = meanings.get(value) if isinstance(value, str | int) else None
+        allowed = ", ".join(str(option) for option in meanings if option is not False or True in meanings)
+        refusal = f"{value!r} is not supported. Use one of {allowed}; or set {param} in params.yaml."
+        self.wish(key, param, value if meaning is None else meaning, refusal if meaning is None else None)
+        return meaning
+
+    def require(self, key: str, allowed: Collection[Any], mend: str) -> None:
+        if (value := self.take(key)) is not None and value not in allowed:
+            raise ParamsError(f"{self.place}{key}: {value!r} cannot be honoured. {mend}")
+
+    def inert(self, why: str, *keys: str) -> None:
+        for key in keys:
+            if not _off(self.take(key)):
+                self.findings.notes.append(f"{self.place}{key} has no effect: {why}.")
+
+    def passed(self, *keys: str) -> Iterator[tuple[str, Any]]:
+        return ((key, value) for key in keys if (value := self.take(key)) is not None)
+
+    def finish(self) -> None:
+        """A key that nothing dealt with is harmless only if it is switched off."""
+        for key, value in self.left.items():
+            if not _off(value):
+                nearest = suggest(key, self.known)
+                mend = nearest if nearest.startswith("Did") else "Remove it."
+                raise ParamsError(f"{self.place}{key}: tuneloop cannot honour this setting. {mend}")
+
+
+def _off(value: Any) -> bool:
+    return value in OFF or (isinstance(value, Mapping) and value.get("enabled") is False)

@@ -1,0 +1,92 @@
+"""The commands that start one machine's workers. Each only starts them: the workers form their own group."""
+
+import base64
+import json
+import os
+import socket
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tuneloop.config.schema import LaunchParams
+from tuneloop.launch.job import JobFolder
+
+
+@dataclass(frozen=True)
+class Node:
+    launch: LaunchParams
+    folder: JobFolder
+    module: str
+    rank: int = 0
+
+    @property
+    def rendezvous(self) -> tuple[str, int]:
+        if self.launch.nodes == 1 or not self.launch.rendezvous:
+            return "127.0.0.1", free_port()
+        host, _, port = self.launch.rendezvous.rpartition(":")
+        return host, int(port)
+
+    def command(self, launcher: str, *options: str) -> list[str]:
+        return [sys.executable, "-m", launcher, *options, "--module", self.module, str(self.folder.path)]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def torchrun(node: Node) -> list[str]:
+    launch = node.launch
+    if launch.nodes == 1:
+        meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    else:
+        host, port = node.rendezvous
+        meeting = [
+            f"--nnodes={launch.nodes}",
+            f"--node-rank={node.rank}",
+            f"--master-addr={host}",
+            f"--master-port={port}",
+        ]
+    return node.command("torch.distributed.run", f"--nproc-per-node={launch.processes}", *meeting)
+
+
+def deepspeed(node: Node) -> list[str]:
+    """The launcher that the `deepspeed` command runs on each machine. It sets the visible devices to its slots."""
+    launch, (host, port) = node.launch, node.rendezvous
+    visible = [device for device in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if device]
+    slots = visible[: launch.processes] if len(visible) >= launch.processes else list(range(launch.processes))
+    layout = json.dumps({f"node-{rank}": slots for rank in range(launch.nodes)})
+    return node.command(
+        "deepspeed.launcher.launch",
+        f"--world_info={base64.urlsafe_b64encode(layout.encode()).decode()}",
+        f"--node_rank={node.rank}",
+        f"--master_addr={host}",
+        f"--master_port={port}",
+    )
+
+
+def accelerate(node: Node) -> list[str]:
+    """With a file of its own, so that the user's default Accelerate settings do not slip in."""
+    launch, (host, port) = node.launch, node.rendezvous
+    config = {
+        "compute_environment": "LOCAL_MACHINE",
+        # Its name for starting several processes, whatever their device.
+        "distributed_type": "MULTI_GPU" if launch.world_size > 1 else "NO",
+        "num_processes": launch.world_size,
+        "num_machines": launch.nodes,
+        "machine_rank": node.rank,
+        "main_process_ip": host,
+        "main_process_port": port,
+        "same_network": True,
+        "mixed_precision": "no",
+    }
+    file = node.folder.path / f"accelerate-{node.rank}.json"
+    file.write_text(json.dumps(config))
+    return node.command("accelerate.commands.launch", f"--config_file={file}")
+
+
+LAUNCHERS: dict[str, Callable[[Node], list[str]]] = {
+    "torchrun": torchrun,
+    "deepspeed": deepspeed,
+    "accelerate": accelerate,
+}

@@ -1,0 +1,55 @@
+"""What a setting needs beyond tuneloop's own dependencies."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import NamedTuple
+
+from tuneloop.config.schema import Pipeline
+from tuneloop.errors import ParamsError
+from tuneloop.launch.local import search_path
+
+
+class Need(NamedTuple):
+    what: str
+    met: bool
+    mend: str
+
+
+def package(name: str, extra: str) -> Need:
+    return Need(name, find_spec(name) is not None, f"Install tuneloop with its extra: pip install '.[{extra}]'.")
+
+
+def program(name: str, mend: str) -> Need:
+    return Need(name, shutil.which(name, path=search_path()) is not None, mend)
+
+
+def by_feature() -> dict[str, list[Need]]:
+    deepspeed = package("deepspeed", "deepspeed")
+    compiler = program(os.environ.get("CXX", "c++"), "DeepSpeed compiles its CPU Adam: install g++.")
+    return {
+        "ddp": [],
+        "fsdp": [],
+        "deepspeed": [deepspeed],
+        "deepspeed offload": [deepspeed, compiler, program("ninja", deepspeed.mend)],
+        "quantize": [package("bitsandbytes", "quantize")],
+        "tensorboard": [package("tensorboard", "tensorboard")],
+        "wandb": [package("wandb", "wandb")],
+    }
+
+
+def unmet(params: Pipeline) -> Iterator[str]:
+    train = params.train
+    used = {train.strategy, params.launch.launcher, *train.report_to}
+    if train.strategy == "deepspeed" and train.deepspeed.offload:
+        used.add("deepspeed offload")
+    if params.model.quantize:
+        used.add("quantize")
+    missing = {need: feature for feature, needs in by_feature().items() if feature in used for need in needs}
+    return (f"{feature} needs {need.what}. {need.mend}" for need, feature in missing.items() if not need.met)
+
+
+def require(params: Pipeline) -> None:
+    if problems := list(unmet(params)):
+        raise ParamsError("\n".join(problems))

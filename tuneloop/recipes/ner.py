@@ -1,0 +1,93 @@
+"""Entity extraction as generation: the model lists a text's entities, one `text_TYPE` a line."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from tuneloop.config.schema import DataParams
+from tuneloop.data import entities
+from tuneloop.data.columns import USUAL_NAMES, Columns
+from tuneloop.data.rows import Row
+from tuneloop.data.text import RawRow
+from tuneloop.errors import DataError
+from tuneloop.recipes.base import Recipe
+
+if TYPE_CHECKING:
+    from tuneloop.runtime import Spec
+
+PROMPT = "Text: {input}\nEntities:\n"
+LINE_BREAK = " | "
+"""For a tokenizer that has no new line, such as T5's."""
+
+
+class Ner(Recipe):
+    name = "ner"
+    roles = ("instruction", "input", "output")
+    usual_names = {
+        "instruction": ("instruct", *USUAL_NAMES["instruction"]),
+        "input": ("query", "input", "text", "sentence", "tokens"),
+        "output": ("answer", "output", "entities", "spans", "tags", "ner_tags"),
+    }
+    templates = ("alpaca", "chat", "plain")
+    metrics = (
+        "f1",
+        "precision",
+        "recall",
+        "unparsed_rate",
+        "absent_rate",
+        "loss",
+        "loss_per_byte",
+        "gen_len",
+        "stop_rate",
+    )
+    learning_rate = 1e-4
+    lora_learning_rate = 8e-4
+    encoder_decoder = None
+
+    def columns(self, source: str, present: Sequence[str], given: Mapping[str, str]) -> Columns:
+        """Beside an instruction, `text` is the text to search here, and not the whole prompt again."""
+        columns = super().columns(source, present, given)
+        if "instruction" in columns and "input" not in columns:
+            if "text" not in present:
+                raise DataError(f"{source}: which column holds the text? Name it, as in `columns: {{input: A}}`.")
+            return {**columns, "input": "text"}
+        return columns
+
+    def default_template(self, columns: Columns, has_chat_template: bool) -> str:
+        return "chat" if has_chat_template else "{instruction}\n\n" * ("instruction" in columns) + PROMPT
+
+    def parse(self, raw: RawRow, columns: Columns, data: DataParams) -> Row:
+        text, labels = raw.cells.get(columns["input"]), raw.cells.get(columns["output"])
+        if isinstance(text, list) and isinstance(labels, list) and all(isinstance(token, str) for token in text):
+            text, found = entities.from_tags(text, labels)
+            labels = entities.write(found, data.none_word)
+        elif isinstance(text, str) and isinstance(labels, list):
+            listed = labels and all(isinstance(line, str) for line in labels)
+            labels = "\n".join(labels) if listed else entities.write(entities.from_spans(text, labels), data.none_word)
+        row = super().parse(
+            RawRow(raw.place, {**raw.cells, columns["input"]: text, columns["output"]: labels}), columns, data
+        )
+        if unparsed := entities.read(row.references[0], data.none_word).unparsed:
+            raise ValueError(f"{unparsed[0]!r} is neither text_TYPE nor data.none_word. Put one entity on each line.")
+        return row
+
+    def refine(self, spec: "Spec", tokenizer: Any, rows: Iterable[RawRow], columns: Columns) -> "Spec":
+        """A caller sends the text alone. If every row has the same instruction, it is added for them."""
+        instructions = (
+            {str(raw.cells.get(columns["instruction"]) or "") for raw in rows} if "instruction" in columns else set()
+        )
+        keeps_lines = "a\nb" in tokenizer.decode(tokenizer("a\nb").input_ids)
+        return replace(
+            spec,
+            text_role="input",
+            instruction=instructions.pop() if len(instructions) == 1 else "",
+            cuts_input=True,
+            line_break="\n" if keeps_lines else LINE_BREAK,
+        )
+
+    def example_length(self, data: DataParams) -> int:
+        """Source and target each have a limit of their own."""
+        return data.max_length + (data.max_target_length or data.max_length)
+
+
+RECIPE = Ner()

@@ -1,0 +1,83 @@
+"""What this machine can run, and whether a pipeline fits on it."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+import torch
+from pydantic import BaseModel
+
+from tuneloop import needs
+from tuneloop.launch.local import search_path
+from tuneloop.libraries import versions
+from tuneloop.project import Project
+from tuneloop.stages.announce import announce_notes
+from tuneloop.stages.run import PipelineRun
+from tuneloop.training import precision
+from tuneloop.training.estimate import Estimate, estimate
+
+
+class Device(BaseModel):
+    name: str
+    memory: int
+    bf16: bool
+
+
+class Fit(BaseModel):
+    name: str
+    precision: str
+    memory: Estimate
+    available: int
+    """Bytes for each process. On a CPU, they share the machine's."""
+    problems: list[str]
+
+
+class Diagnosis(BaseModel):
+    devices: dict[str, Device]
+    compilers: dict[str, str | None]
+    free_disk: int
+    libraries: dict[str, str]
+    features: dict[str, list[str]]
+    """What each lacks, with the mend. Empty for one that is ready."""
+    pipeline: Fit | None
+
+
+def diagnose(name: str | None, overrides: Sequence[str] = ()) -> Diagnosis:
+    cpu = f"{psutil.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}"
+    devices = {
+        "cpu": Device(name=cpu, memory=psutil.virtual_memory().total, bf16=precision.has_bf16(torch.device("cpu")))
+    }
+    for index in range(torch.cuda.device_count()):
+        gpu, device = torch.cuda.get_device_properties(index), torch.device("cuda", index)
+        devices[str(device)] = Device(name=gpu.name, memory=gpu.total_memory, bf16=precision.has_bf16(device))
+    return Diagnosis(
+        devices=devices,
+        compilers={
+            tool: shutil.which(tool, path=search_path()) for tool in (os.environ.get("CXX", "c++"), "ninja", "nvcc")
+        },
+        free_disk=shutil.disk_usage(Path.cwd()).free,
+        libraries=versions(),
+        features={
+            feature: [f"needs {need.what}. {need.mend}" for need in wanted if not need.met]
+            for feature, wanted in needs.by_feature().items()
+        },
+        pipeline=_fit(announce_notes(PipelineRun(Project.find(), name, overrides)), devices) if name else None,
+    )
+
+
+def _fit(run: PipelineRun, devices: dict[str, Device]) -> Fit:
+    launch, gpus, problems = run.params.launch, len(devices) - 1, list(needs.unmet(run.params))
+    on_gpu = bool(gpus) and launch.device != "cpu"
+    if (on_gpu or launch.device == "cuda") and launch.processes > gpus:
+        problems.append(f"launch.processes is {launch.processes}, and torch can use {gpus} GPUs.")
+    device = torch.device("cuda:0" if on_gpu else "cpu")
+    chosen = precision.choose(run.params.train.precision, device, run.base)
+    memory = estimate(run.params, run.base, chosen, run.recipe.example_length(run.params.data), on_gpu)
+    available = devices[str(device)].memory // (1 if on_gpu else launch.processes)
+    if memory.total - memory.activations > available:
+        problems.append(
+            "The model does not fit. Use model.lora, model.quantize, or a sharding strategy on more devices."
+        )
+    return Fit(name=run.name, precision=chosen, memory=memory, available=available, problems=problems)

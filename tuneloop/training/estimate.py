@@ -1,0 +1,81 @@
+"""How much memory a training will need on each device, worked out from the model's shapes alone."""
+
+import math
+
+import torch
+from pydantic import BaseModel, computed_field
+
+from tuneloop.base_model import Base
+from tuneloop.config.schema import Pipeline
+from tuneloop.loading import load_config
+from tuneloop.runtime import auto_class
+from tuneloop.training import models
+from tuneloop.training.precision import DTYPES
+
+QUANTIZED_BYTES = {"8bit": 1, "4bit": 0.52}
+KEPT_FOR_EACH_OUTPUT = 2.5
+"""Values that the backward pass keeps, for each value that a block's linear layers put out."""
+LOGIT_BYTES = 12
+"""The logits in fp32, their log-softmax and its gradient."""
+
+
+class Estimate(BaseModel):
+    """Bytes on each device, with every example at its longest."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations
+
+
+def estimate(params: Pipeline, base: Base, precision: str, tokens: int, on_gpu: bool) -> Estimate:
+    """`tokens` is the length of the longest example."""
+    train, ranks, size = params.train, params.launch.world_size, DTYPES[precision].itemsize
+    with torch.device("meta"):
+        model = auto_class(base.encoder_decoder).from_config(
+            load_config(base), trust_remote_code=base.trust_remote_code
+        )
+        blocks = list(models.blocks(model))
+        matrices = [layer.get_parameter("weight") for layer in models.linear_layers(model).values()]
+        outputs = sum(getattr(layer, "out_features", 0) or layer.nf for layer in models.linear_layers(model).values())
+        vocabulary = model.get_output_embeddings().weight.shape[0]
+        if params.model.lora:
+            model = models.add_lora(model, params.model.lora, train.seed)
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    frozen = (sum(weight.numel() for weight in model.parameters()) - trained) * size
+    if params.model.quantize:
+        frozen -= sum(matrix.numel() for matrix in matrices) * (size - QUANTIZED_BYTES[params.model.quantize])
+
+    # How many of optimiser, gradients and weights are sharded, and how many of them leave a GPU.
+    sharded, offloaded, working = 0, 0, 4
+    if train.strategy == "fsdp":
+        sharded, offloaded = 3, 3 * train.fsdp.offload
+    elif train.strategy == "deepspeed":
+        zero = train.deepspeed
+        sharded, working = zero.stage, size
+        offloaded = 3 if zero.offload_parameters else min(zero.stage, 2) * zero.offload
+    optimizer, gradients, weights = (
+        0 if on_gpu and level <= offloaded else amount / (ranks if level <= sharded else 1)
+        for level, amount in enumerate(
+            (trained * (12 if train.strategy == "deepspeed" else 8), trained * working, frozen + trained * working), 1
+        )
+    )
+    if sharded == 3:
+        # The embeddings stay gathered, as do the running block and the next.
+        in_blocks = [sum(weight.numel() for weight in block.parameters()) for block in blocks]
+        outside = sum(weight.numel() for weight in model.parameters()) - sum(in_blocks)
+        weights += (outside + 2 * max(in_blocks, default=0)) * size
+
+    held = tokens * min(params.launch.micro_batch_size, math.ceil(train.batch_size / ranks))
+    kept = outputs * KEPT_FOR_EACH_OUTPUT * size
+    if train.gradient_checkpointing and blocks:
+        kept = kept / len(blocks) + len(blocks) * model.get_input_embeddings().weight.shape[1] * size
+    activations = held * (kept + vocabulary * LOGIT_BYTES)
+    return Estimate(
+        weights=int(weights), gradients=int(gradients), optimizer=int(optimizer), activations=int(activations)
+    )

@@ -1,0 +1,120 @@
+"""DeepSpeed's ZeRO: stage 1 shards the optimiser's state, stage 2 also gradients, and stage 3 also weights."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.ops.adam import DeepSpeedCPUAdam
+from deepspeed.utils import safe_get_full_fp32_param
+from filelock import FileLock
+from torch import Tensor
+from torch.utils.cpp_extension import get_default_build_root
+
+from tuneloop.data.rows import Example
+from tuneloop.errors import ParamsError, RunError
+from tuneloop.recipes.objectives.base import Objective
+from tuneloop.training.strategies.base import Holding, Strategy, optimizer_bytes, trainable
+
+TAG = "zero"
+BUCKET = 50_000_000
+"""Elements. DeepSpeed's default is ten times this, which is more than many models have."""
+
+
+class DeepSpeed(Strategy):
+    def wrap(self, objective: Objective) -> None:
+        config, partitioned = self.config(), self.job.train.deepspeed.stage == 3
+        self._join()
+        if partitioned:
+            self.refuse_layer_drop()
+        self.weights = trainable(objective.model)
+        matrices = [weight.ndim > 1 for weight in self.weights.values()]
+        for part in self.parts(objective, trained=self.dtype):
+            if partitioned:
+                deepspeed.zero.Init(module=part, config_dict_or_path=config, dtype=self.dtype)
+        objective.to(self.world.device)
+        self.adam = self._adam(self.parameter_groups(list(self.weights.values()), matrices))
+        self.engine = deepspeed.initialize(model=objective, optimizer=self.adam, config=config)[0]
+
+    def config(self) -> dict[str, Any]:
+        train, tuning, zero = self.job.train, self.job.deepspeed_tuning, self.job.train.deepspeed
+        sharding = {
+            "reduce_bucket_size": BUCKET,
+            "allgather_bucket_size": BUCKET,
+            **tuning.get("zero_optimization", {}),
+        }
+        for key, wanted in (("offload_optimizer", zero.offload), ("offload_param", zero.offload_parameters)):
+            details = sharding.pop(key, {})
+            if wanted:
+                sharding[key] = {"pin_memory": self.world.device.type == "cuda", **details, "device": "cpu"}
+        config = tuning | {
+            "zero_optimization": {**sharding, "stage": zero.stage},
+            "train_micro_batch_size_per_gpu": self.job.launch.micro_batch_size,
+            "gradient_accumulation_steps": math.ceil(
+                train.batch_size / self.world.size / self.job.launch.micro_batch_size
+            ),
+            "gradient_clipping": train.max_grad_norm,
+        }
+        return config | {kind: {**tuning.get(kind, {}), "enabled": kind == self.precision} for kind in ("fp16", "bf16")}
+
+    def losses(self, examples: Sequence[Example]) -> Tensor:
+        losses: Tensor = self.engine(examples)
+        return losses
+
+    def accumulate(self, examples: Sequence[Example], scale: float, last: bool) -> Tensor:
+        # An epoch's last batch may have fewer micro-batches than the engine would count to.
+        self.engine.set_gradient_accumulation_boundary(last)
+        loss = self.losses(examples).sum()
+        self.engine.backward(loss * (scale * self.world.size), scale_wrt_gas=False)
+        return loss.detach()
+
+    def step(self, learning_rate: float) -> float:
+        for group in self.adam.param_groups:
+            group["lr"] = learning_rate
+        self.engine.step()
+        norm = self.engine.get_global_grad_norm()
+        # A norm that is not finite comes back as -1, or the step is skipped and the last one's is left.
+        return float(norm) if self.engine.was_step_applied() and norm >= 0 else math.inf
+
+    def save(self, folder: Path) -> None:
+        self.engine.save_checkpoint(folder, TAG, save_latest=False, exclude_frozen_parameters=True)
+
+    def restore(self, folder: Path) -> None:
+        if (writers := len(list(folder.glob(f"{TAG}/*_optim_states.pt")))) != self.world.size:
+            raise ParamsError(
+                f"launch.processes: this training was checkpointed by {writers} processes, and DeepSpeed cannot resume "
+                f"it on {self.world.size}. Use {writers}, or delete {folder.parent} to start again."
+            )
+        if self.engine.load_checkpoint(folder, TAG, load_module_strict=False)[0] is None:
+            raise RunError(f"DeepSpeed could not read {folder}. Delete it, and an earlier checkpoint is used.")
+
+    def trained_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, safe_get_full_fp32_param(weight)) for name, weight in self.weights.items())
+
+    def holding(self) -> Holding:
+        weights = sum(getattr(weight, "ds_tensor", weight).nbytes for weight in self.engine.module.parameters())
+        return Holding(weights, optimizer_bytes(self.adam))
+
+    def _join(self) -> None:
+        """Let DeepSpeed use the process group that is already there."""
+        world = self.world
+        os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size), LOCAL_RANK=str(world.device.index or 0))
+        # Its shared-memory collectives would need a compiler, and leave files behind after a kill.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed()
+
+    def _adam(self, groups: list[dict[str, Any]]) -> Any:
+        train = self.job.train
+        betas = (train.betas[0], train.betas[1])
+        if not train.deepspeed.offload:
+            return torch.optim.AdamW(groups, betas=betas, eps=train.epsilon, fused=True)
+        # CPU Adam is compiled on first use, under a lock file that torch waits on for ever if a build was killed.
+        # In a folder of our own, and behind a lock that dies with its holder, any such file is known to be stale.
+        builds = Path(get_default_build_root(), "tuneloop", f"{torch.__version__}-{deepspeed.__version__}")
+        os.environ["TORCH_EXTENSIONS_DIR"] = str(builds)
+        with FileLock(builds / "build.lock"):
+            (builds / "cpu_adam" / "lock").unlink(missing_ok=True)
+            return DeepSpeedCPUAdam(groups, betas=betas, eps=train.epsilon)
