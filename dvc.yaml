@@ -10,9 +10,9 @@ stages:
       - data/ticket_replies.jsonl:
           persist: true
   tuneloop-check:
-    desc: Written by `tuneloop sync` from params.yaml, like each stage that calls `tuneloop stage`.
     cmd: tuneloop sync --check
     deps:
+      - .tuneloop/linked
       - .tuneloop/code
     params:
       - pipelines
@@ -195,4 +195,10 @@ stages:
       - artifacts/ner/verdict.json:
           cache: false
       - artifacts/ner/report.html:
+          cache: false
+  tuneloop-link:
+    desc: Written by `tuneloop sync` from params.yaml, like the stages that follow.
+    cmd: tuneloop sync --check
+    outs:
+      - .tuneloop/linked:
           cache: false

@@ -7,6 +7,7 @@ from dataclasses import replace
 from prefect import task
 
 from tuneloop.cache.store import Output, Work
+from tuneloop.errors import ParamsError
 from tuneloop.project import Project
 from tuneloop.stages import evaluate as evaluating
 from tuneloop.stages import prepare as preparing
@@ -49,8 +50,12 @@ def record_in_dvc(run: PipelineRun) -> None:
     if not run.is_current():
         log.warning("Params or data changed during this run, so dvc.lock is left as it was.")
         return
-    if dvc_file.sync(run.project):
-        log.info("dvc.yaml now follows params.yaml.")
+    try:
+        if dvc_file.sync(run.project):
+            log.info("dvc.yaml now follows params.yaml.")
+    except ParamsError as error:
+        log.warning("dvc.lock is left as it was, until this is mended: %s", error)
+        return
     commit.commit(run.project, run.name)
 
 

@@ -54,6 +54,10 @@ def test_code_reruns_the_stages_that_import_it(lab, tmp_path, monkeypatch):
     # A stage whose output comes out the same leaves the later ones cached.
     edits = {
         "data/splitting.py": ["prepare"],
+        "data/formats.py": ["prepare"],
+        "data/columns.py": ["prepare", "evaluate", "register"],
+        "training/strategies/fsdp.py": [],
+        "hub.py": [],
         "training/loop.py": ["train"],
         "training/strategies/ddp.py": ["train"],
         "evaluation/metrics/rouge.py": ["evaluate", "register"],
@@ -82,6 +86,8 @@ def test_a_lost_or_damaged_output_is_restored_or_rebuilt(lab):
     damage(weights)
     report.unlink()
     (lab.artifacts / "model/stray.bin").touch()
+    (lab.artifacts / "manifests/evaluate.json").write_text('{"format": "x"}')
+    (lab.project.state / "checksums-1.db").write_text("not a database" * 99)
     assert lab.ran() == []
     assert (weights.read_bytes(), report.read_bytes()) == whole
     assert not (lab.artifacts / "model/stray.bin").exists()

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.models import BOS, END_OF_TURN, EOS, PAD, tokenizer
-from tuneloop.data.rows import IGNORED, Row
+from tuneloop.data.example import IGNORED
+from tuneloop.data.rows import Row
 from tuneloop.data.text import RawRow
 from tuneloop.recipes import RECIPES
 from tuneloop.runtime import Prompter, Spec
@@ -79,7 +80,7 @@ def test_an_encoders_input_keeps_its_eos_when_cut():
 
 @pytest.mark.parametrize(("encoder_decoder", "filler"), [(False, IGNORED), (True, IGNORED), (True, PAD)])
 def test_padded_tokenised_rows_equal_their_text(encoder_decoder, filler):
-    encode, row = encoder("plain", encoder_decoder), Row({"input": "the toaster"}, ["it rattles"])
+    encode, row = encoder("{input}", encoder_decoder), Row({"input": "the toaster"}, ["it rattles"])
     example = encode.encode(row)
     cells = {
         "input_ids": example.input_ids + [PAD if encoder_decoder else EOS] * 3,

@@ -78,3 +78,12 @@ def test_data_that_changes_in_mid_run_is_not_recorded_as_done(lab, monkeypatch):
     assert not (lab.root / "dvc.lock").exists()
     assert retrain("tiny", project=lab.root).stages["prepare"] == "ran"
     assert (lab.root / "dvc.lock").exists()
+
+
+def test_a_typo_in_another_pipeline_does_not_fail_this_one(lab):
+    shell("git", "init", cwd=lab.root)
+    init_dvc(lab.project)
+    with lab.project.params_file.open("a") as file:
+        file.write("  other: {recipy: sft}\n")
+    assert retrain("tiny", project=lab.root).promoted
+    assert not (lab.root / "dvc.lock").exists()

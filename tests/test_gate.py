@@ -76,7 +76,7 @@ def test_a_guard_overrules_a_gain():
     [
         (29, {}, ": 29,"),
         (40, {"key": "same"}, ": 1,"),
-        (40, {"trained_on": True}, ": 0 (40 more were in the baseline's"),
+        (40, {"trained_on": True}, ": 0 (40 more were in a model's training"),
     ],
 )
 def test_too_few_fair_and_distinct_examples_leave_it_undecided(count, fields, reason):

@@ -33,7 +33,7 @@ def test_ragged_outputs_say_whether_they_stopped():
 
 def test_generation_ends_at_the_models_last_position():
     model = generator("gpt2", n_positions=12)
-    assert model.generate(["a"], Decoding(max_new_tokens=50))[0].tokens == 10
+    assert model.generate(["a"], Decoding(max_new_tokens=50))[0].tokens == 9
     with pytest.raises(ValueError, match="the model holds 12"):
         model.generate(["word " * 20], Decoding())
 

@@ -64,7 +64,7 @@ def test_evaluation_scores_the_exported_model(lab):
     assert [row["inputs"] for row in rows] == [row["inputs"] for row in lab.lines("data/test.jsonl")[:5]]
     total = count = 0
     for row in rows:
-        prompt = tokenizer(row["inputs"]["input"]).input_ids
+        prompt = tokenizer(row["inputs"]["input"] + "\n").input_ids
         response = tokenizer(row["references"][0] + "</s>", add_special_tokens=False).input_ids
         loss = model(torch.tensor([prompt + response]), labels=torch.tensor([[-100] * len(prompt) + response])).loss
         total, count = total + loss.item() * len(response), count + len(response)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.models import network
-from tuneloop.data.rows import IGNORED, Example
+from tuneloop.data.example import IGNORED, Example
 from tuneloop.recipes.objectives.causal import PACKABLE, CausalObjective
 from tuneloop.recipes.objectives.seq2seq import Seq2SeqObjective
 

@@ -112,6 +112,8 @@ def test_init_keeps_text_as_text(value):
         ("llama", "recipe=seq2seq", "Use sft"),
         ("gpt2", "data.max_length=300", "only 256 positions"),
         ("llama", "model.config.hiden_size=1", "Did you mean 'hidden_size'"),
+        ("llama", "model.config.max_position_embeddings=abc", "expected a value like 512"),
+        ("llama", "model.name=~nobody-at-all/x", "neither a folder nor a Hub id"),
         ("llama", "model.name=./nowhere", "neither a folder nor a Hub id"),
     ],
 )

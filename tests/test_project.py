@@ -101,6 +101,15 @@ def test_the_flow_and_dvc_share_their_work(wheel, tmp_path, models):
     listing = json.loads(wheel("tuneloop", "models", "demo", "--json", cwd=root).stdout)
     assert (listing["champion"], listing["versions"][1]["verdict"]) == (1, "withheld")
 
+    # A colleague's clone has neither our private folder nor our registry.
+    dvc("remote", "add", "--default", "shared", tmp_path / "remote")
+    dvc("push")
+    for command in (["add", "."], ["commit", "-m", "second"], ["clone", ".", tmp_path / "clone"]):
+        shell("git", *command, cwd=root)
+    wheel("dvc", "pull", cwd=tmp_path / "clone")
+    output = wheel("dvc", "repro", cwd=tmp_path / "clone").stdout
+    assert ("'demo-train' didn't change" in output, "Promoted." in output) == (True, True)
+
     with (wheel.packages / "tuneloop/training/loop.py").open("a") as file:
         file.write("EDITED = True\n")
     assert "tuneloop-check" in dvc("status", "--json")

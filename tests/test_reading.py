@@ -2,12 +2,14 @@
 
 import csv
 import json
+import shutil
 
 import datasets
 import pytest
 
 from tests.support.hub import serve_dataset
 from tests.support.lab import shell, tickets
+from tests.support.models import tokenizer
 from tests.support.outside import no_calls_out
 from tuneloop.errors import DataError
 
@@ -121,3 +123,28 @@ def test_a_missing_file_or_column_is_named(lab):
         lab.prepare("data.train=data/trian.jsonl")
     with pytest.raises(DataError, match=r"no column 'outptu'. Did you mean 'output'"):
         lab.prepare("data.columns.output=outptu")
+
+
+def test_a_broad_glob_leaves_a_runs_own_outputs_alone(lab):
+    first = lab.prepare("data.train='**/t*.jsonl'")
+    assert lab.prepare("data.train='**/t*.jsonl'") == first
+
+
+def test_a_template_may_not_lose_a_column(lab):
+    with pytest.raises(DataError, match=r"test\.jsonl:1: The template has no \{input\}"):
+        lab.prepare("data.template='Q: {instruction}'")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tokenizer: tokenizer.add_tokens(["Hello,"]), "beyond the model's 800 embeddings"),
+        (lambda tokenizer: setattr(tokenizer, "chat_template", "{{ raise_exception('No!') }}"), "refuses .*: No!"),
+    ],
+)
+def test_a_row_that_the_model_cannot_take_is_named(lab, change, message):
+    changed = tokenizer()
+    change(changed)
+    changed.save_pretrained(shutil.copytree(lab.models(), lab.root / "base"))
+    with pytest.raises(DataError, match=rf"test\.jsonl:\d+: .*{message}"):
+        lab.prepare("model.name=base")

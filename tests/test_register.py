@@ -1,11 +1,19 @@
 import json
+import shutil
 import socket
 from html.parser import HTMLParser
+from pathlib import Path
+from urllib.request import url2pathname
 
+import mlflow.pyfunc
 import pytest
 
 from tests.support.lab import shell, tickets
+from tests.support.waiting import eventually
 from tuneloop.errors import RunError, TransientError
+from tuneloop.launch.launchers import free_port
+from tuneloop.launch.tether import Tethered
+from tuneloop.project import Project
 from tuneloop.registry.versions import Versions
 
 
@@ -34,8 +42,18 @@ def test_other_gate_params_judge_the_same_version_again(lab):
     assert lab.run().verdict == "promoted"
     stricter = lab.run("gate.min_gain=50")
     assert (stricter.verdict, stricter.against, stricter.champion) == ("rejected", "the base model", 1)
-    lab.run()
+    lab.run("evaluate.limit=5", promote=False)
     assert standing(lab) == [("promoted", ["champion"])]
+    assert lab.versions.champion().metrics == lab.run().metrics
+
+
+def test_a_version_is_served_with_the_settings_that_passed(lab):
+    assert lab.run("evaluate.max_new_tokens=1", "gate.guards.gen_len.min=2").verdict == "rejected"
+    assert lab.run("gate.guards.gen_len.min=2").champion == 1
+    rows = lab.lines("predictions.jsonl")
+    with lab.versions.files(lab.versions.champion(), "model") as folder:
+        served = mlflow.pyfunc.load_model(str(folder)).predict([row["inputs"] for row in rows])
+    assert served == [row["prediction"] for row in rows]
 
 
 def test_no_promote_and_dvc_experiments_move_no_alias(lab, monkeypatch):
@@ -65,6 +83,35 @@ def test_rows_that_the_champion_trained_on_are_left_out(lab):
     lab.write("data/test.jsonl", tickets(32, seed=1) + tickets(10))
     result = lab.run()
     assert (result.examples, result.excluded) == (32, 10)
+
+
+def test_rows_that_the_candidates_own_base_trained_on_are_left_out_too(lab):
+    lab.run()
+    lab.train("data.train=data/test.jsonl", "data.test=data/train.jsonl", "data.validation_fraction=0")
+    shutil.copytree(lab.artifacts / "model", lab.root / "leaky")
+    result = lab.run("model.name=leaky")
+    assert (result.verdict, result.excluded) == ("undecided", 32)
+
+
+def test_a_row_that_the_champion_cannot_take_has_no_loss_on_either_side(lab):
+    def conversation(at, row):
+        said = ["Hello.", "Yes?"] * (at >= 32) + [row["input"], row["output"]]
+        return {"messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(said)]}
+
+    first = lab.run()
+    for path, rows in (("data/train.jsonl", tickets(80)), ("data/test.jsonl", tickets(40, seed=1))):
+        lab.write(path, [conversation(at, row) for at, row in enumerate(rows)])
+    result = lab.run()
+    assert (result.examples, result.excluded) == (32, 8)
+    assert result.comparisons["loss"].baseline == pytest.approx(first.metrics["loss"])
+
+
+def test_a_copied_project_has_a_registry_of_its_own(lab, tmp_path):
+    lab.run()
+    lab.project = Project(lab.root.rename(tmp_path / "moved here"))
+    assert lab.run("train.steps=20", "evaluate.limit=31").against == "version 1"
+    assert not lab.root.exists()
+    assert Path(url2pathname(lab.versions.client.get_model_version_download_uri("tiny", "1")[7:])).is_dir()
 
 
 def test_the_champion_is_scored_with_its_own_template(lab):
@@ -121,6 +168,24 @@ def test_an_unreachable_mlflow_is_a_passing_fault_that_keeps_its_password(lab, m
             lab.run()
     assert "hunter2" not in str(caught.value)
     assert caught.value.__cause__ is None
+
+
+def test_a_team_server_holds_the_versions_and_its_password_is_never_shown(
+    lab, tmp_path, empty_registry, monkeypatch, capfd
+):
+    port, database = free_port(), shutil.copy(empty_registry, tmp_path)
+    options = [f"--backend-store-uri=sqlite:///{database}", f"--artifacts-destination={tmp_path}/files", "--workers=1"]
+    command = ["mlflow", "server", "--host=127.0.0.1", f"--port={port}", *options]
+    server = Tethered(command, {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}, tmp_path / "server.log")
+    try:
+        eventually(lambda: "Application startup complete" in (tmp_path / "server.log").read_text(), 120)
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{port}")
+        lab.run()
+        result = lab.run("train.steps=20", "evaluate.limit=31")
+        assert (result.against, result.champion, lab.ran()) == ("version 1", 2, [])
+    finally:
+        server.stop()
+    assert "hunter2" not in "".join([*capfd.readouterr(), result.model_dump_json()])
 
 
 class Page(HTMLParser):

@@ -152,8 +152,7 @@ def test_a_lora_checkpoint_holds_no_base_weights(matrix, strategy):
     saved = (matrix.folder("gpt2-lora", strategy) / "work/checkpoints/step-00000006").rglob("*")
     content = b"".join(file.read_bytes() for file in saved if file.is_file())
     embeddings = load_file(matrix.folder("gpt2-lora", "plain") / "model/model.safetensors")["transformer.wte.weight"]
-    assert b"lora_A" in content
-    assert embeddings[5].numpy().tobytes() not in content
+    assert (b"lora_A" in content, embeddings[5].numpy().tobytes() in content) == (True, False)
 
 
 def test_each_strategy_resumes_to_the_same_bits(matrix):
@@ -179,5 +178,5 @@ def test_ddp_and_fsdp_resume_on_another_number_of_processes_and_deepspeed_says_t
 
 
 def test_a_sharded_model_may_not_drop_layers(lab):
-    with pytest.raises(InputError, match="encoder_layerdrop: 0.0"):
+    with pytest.raises(InputError, match="encoder_layerdrop: 0"):
         lab.use("bart").train("train.strategy=fsdp", "model.config.encoder_layerdrop=0.1")

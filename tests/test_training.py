@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from tests.support.lab import tickets
 from tests.support.models import network
-from tuneloop.data.examples import Examples
+from tuneloop.data.token_files import Examples
 from tuneloop.errors import InputError, RunError
 from tuneloop.training.export import weights_sha256
 

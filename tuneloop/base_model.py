@@ -72,14 +72,20 @@ def resolve(project: Project, params: ModelParams) -> Base:
     for key in params.config:
         if key not in config:
             raise ParamsError(f"model.config.{key}: the model's config.json has no such key. {suggest(key, config)}")
+        if not _same_kind(params.config[key], config[key]):
+            raise ParamsError(f"model.config.{key}: expected a value like {config[key]!r}, not {params.config[key]!r}.")
     return Base(
         location=location,
         commit=commit,
-        overrides=params.config,
+        overrides={key: float(v) if type(config[key]) is float else v for key, v in params.config.items()},
         trust_remote_code=params.trust_remote_code,
         revision=revision,
         config=config | params.config,
     )
+
+
+def _same_kind(value: Any, original: Any) -> bool:
+    return original is None or type(value) is type(original) or (type(value), type(original)) == (int, float)
 
 
 def _read_config(file: Path) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer
 
 from tuneloop.base_model import Pretrained
@@ -45,12 +46,23 @@ def load_network(model: Pretrained, encoder_decoder: bool, **options: Any) -> An
 def _loading(model: Pretrained) -> Iterator[None]:
     try:
         yield
-    except (ValueError, OSError, ImportError, AttributeError, TypeError, KeyError, SyntaxError) as error:
+    except (
+        ValueError,
+        OSError,
+        ImportError,
+        AttributeError,
+        TypeError,
+        KeyError,
+        SyntaxError,
+        SafetensorError,
+    ) as error:
         # An OSError from a Hub model may be a dropped download, which is worth another try.
         if isinstance(error, OSError) and model.commit:
             raise
         reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        if model.trust_remote_code:
+        if isinstance(error, SafetensorError):
+            reason += ". Its weights are cut off, or are only Git LFS pointers: fetch them again."
+        elif model.trust_remote_code:
             reason += " Its own code may have been written for a transformers before version 5."
         elif "trust_remote_code" in str(error):
             reason = "it needs Python code of its own. If you trust that code, set model.trust_remote_code to true."

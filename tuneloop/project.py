@@ -19,6 +19,14 @@ def in_experiment() -> bool:
     return "DVC_EXP_BASELINE_REV" in os.environ
 
 
+def make_private(folder: Path) -> Path:
+    """Create a folder that git ignores."""
+    if not (folder / ".gitignore").exists():
+        folder.mkdir(exist_ok=True)
+        (folder / ".gitignore").write_text("*\n")
+    return folder
+
+
 @dataclass(frozen=True)
 class Project:
     root: Path
@@ -40,11 +48,7 @@ class Project:
     @property
     def state(self) -> Path:
         """The private folder: stage outputs, checkpoints, and by default MLflow's and Prefect's data."""
-        folder = self._workspace() / ".tuneloop"
-        if not (folder / ".gitignore").exists():
-            folder.mkdir(exist_ok=True)
-            (folder / ".gitignore").write_text("*\n")
-        return folder
+        return make_private(self._workspace() / ".tuneloop")
 
     def _workspace(self) -> Path:
         """A queued DVC experiment runs in a passing copy of the project, and shares the real one's state."""
@@ -62,7 +66,7 @@ class Project:
 
     def path(self, text: str) -> Path:
         """A path as written in params.yaml."""
-        return self.root / Path(text).expanduser()
+        return self.root / os.path.expanduser(text)  # noqa: PTH111 (it leaves an unknown user as it is)
 
     @contextmanager
     def lock(self, name: str, waiting_for: str | None = None) -> Iterator[None]:

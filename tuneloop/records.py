@@ -18,7 +18,11 @@ class Record(BaseModel):
     @classmethod
     def read(cls, path: Path) -> Self:
         fields = json.loads(path.read_bytes())
-        if isinstance(fields, dict) and fields.get("format", 0) > cls.model_fields["format"].default:
+        if (
+            isinstance(fields, dict)
+            and isinstance(fields.get("format"), int)
+            and fields["format"] > cls.model_fields["format"].default
+        ):
             raise RunError(f"{path} has format {fields['format']}, from a later tuneloop. Upgrade tuneloop.")
         return cls.model_validate(fields)
 

@@ -11,9 +11,11 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
+from string import Formatter
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
 SPEC_FILE = "tuneloop.json"
@@ -136,6 +138,10 @@ class Prompter:
     def tokenize(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
 
+    def response(self, ids: list[int]) -> str:
+        text = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return str(text).replace(self.spec.line_break, "\n")
+
     def text(self, raw: Input) -> str:
         if self.conversational:
             return self.render(self.messages(raw))
@@ -146,10 +152,16 @@ class Prompter:
         prefix = self.spec.prefix
         match self.spec.template:
             case "plain":
-                return _paragraphs(system, prefix + _paragraphs(instruction, context))
+                text = _paragraphs(system, prefix + _paragraphs(instruction, context))
+                # A causal model needs a sign that the prompt is over.
+                return text if self.spec.encoder_decoder or text[-1].isspace() else text + "\n"
             case "alpaca":
                 form = ALPACA_WITH_INPUT if instruction and context else ALPACA
                 return _paragraphs(system, form.format(instruction=prefix + (instruction or context), input=context))
+        if unused := fields.keys() - {name for _, name, _, _ in Formatter().parse(self.spec.template)}:
+            raise ValueError(
+                f"The template has no {{{min(unused)}}}, so that text would be lost. Add it, or leave it out."
+            )
         return prefix + self.spec.template.format(system=system, instruction=instruction, input=context)
 
     def messages(self, raw: Input) -> Messages:
@@ -166,11 +178,13 @@ class Prompter:
 
     def render(self, messages: Messages, ask: bool = True) -> str:
         template = TRANSCRIPT if self.spec.template == "transcript" else None
-        return str(
-            self.tokenizer.apply_chat_template(
+        try:
+            text = self.tokenizer.apply_chat_template(
                 messages, chat_template=template, add_generation_prompt=ask, tokenize=False
             )
-        )
+        except TemplateError as error:
+            raise ValueError(f"The model's chat template refuses this conversation: {error}") from error
+        return str(text)
 
     @cached_property
     def end_of_turn(self) -> int:
@@ -212,12 +226,8 @@ class Prompter:
             fields.setdefault("instruction", self.spec.instruction)
         return fields
 
-    @staticmethod
-    def is_single_turn(messages: Messages | None) -> bool:
-        return messages is None or [turn["role"] for turn in messages] in (["user"], ["system", "user"])
-
     def _single_turn(self, messages: Messages) -> dict[str, str]:
-        if not self.is_single_turn(messages):
+        if [turn["role"] for turn in messages] not in (["user"], ["system", "user"]):
             raise ValueError("This model was not trained on conversations: send it one user message.")
         return {self.spec.text_role if t["role"] == "user" else "system": t["content"] for t in messages}
 
@@ -256,11 +266,13 @@ def serving_dtype(device: torch.device) -> Any:
 
 def generation_config(network: Any, stop_ids: list[int], pad_id: int | None) -> Any:
     """Token ids alone: a base model's own penalties and forced lengths were tuned for another task."""
+    # A pad token may have been added to the tokenizer alone.
+    embeddings = network.get_input_embeddings().weight.shape[0]
     return GenerationConfig(
         bos_token_id=network.generation_config.bos_token_id,
         decoder_start_token_id=network.generation_config.decoder_start_token_id,
         eos_token_id=stop_ids,
-        pad_token_id=stop_ids[0] if pad_id is None else pad_id,
+        pad_token_id=pad_id if pad_id in range(embeddings) else stop_ids[0],
     )
 
 
@@ -331,8 +343,5 @@ class Generator:
         )
         for tokens in sequences[:, 1 if encoder_decoder else width :].tolist():
             end = next((at for at, token in enumerate(tokens) if token in self.prompter.stop_ids), None)
-            text = self.prompter.tokenizer.decode(
-                tokens[:end], skip_special_tokens=True, clean_up_tokenization_spaces=False
-            )
-            text = text.replace(self.prompter.spec.line_break, "\n")
+            text = self.prompter.response(tokens[:end])
             yield Generation(text, len(tokens) if end is None else end + 1, stopped=end is not None)

@@ -19,6 +19,7 @@ PLUMBING = tuple(
         "console",
         "errors",
         "files",
+        "hub",
         "launch",
         "needs",
         "plugins",

@@ -2,13 +2,18 @@
 
 import hashlib
 import json
+import logging
 import sqlite3
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
 from pydantic_core import to_jsonable_python
+
+from tuneloop.errors import TransientError
+
+log = logging.getLogger(__name__)
 
 SETTLED_NS = 2_000_000_000
 
@@ -29,7 +34,17 @@ class Checksums:
     def __init__(self, folder: Path) -> None:
         self.database = folder / "checksums-1.db"
 
-    def of(self, files: Iterable[Path]) -> list[str]:
+    def of(self, files: Sequence[Path]) -> list[str]:
+        try:
+            return self._remembered(files)
+        except sqlite3.OperationalError as error:
+            raise TransientError(f"{self.database} cannot be used: {error}. Check its disk.") from error
+        except sqlite3.DatabaseError:
+            log.warning("%s is damaged, so files are read afresh.", self.database)
+            self.database.unlink(missing_ok=True)
+            return self._remembered(files)
+
+    def _remembered(self, files: Sequence[Path]) -> list[str]:
         with closing(sqlite3.connect(self.database, timeout=60, isolation_level=None)) as memory:
             memory.execute("PRAGMA synchronous = OFF")
             memory.execute("CREATE TABLE IF NOT EXISTS files (path BLOB PRIMARY KEY, stamp TEXT, sha TEXT)")

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import signal
+import sys
 from typing import TYPE_CHECKING
 
 import click
@@ -43,6 +45,7 @@ def run(
     for name in selected:
         params.pipeline(name, overrides)
 
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     os.environ.setdefault("PREFECT_HOME", str(project.state / "prefect"))
     from tuneloop.cli.tables import show_result
     from tuneloop.flows import retrain, session

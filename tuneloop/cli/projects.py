@@ -29,6 +29,7 @@ def init(
     name = create(folder, preset=preset, recipe=recipe, model=model, data=data, name=name)
     say(f"Created the pipeline {name} in {folder / 'params.yaml'}. Next:")
     say(f"  cd {shlex.quote(str(folder))} && tuneloop run")
+    say("Commit it with git too: versions record the commit, and `dvc exp run` needs one.")
 
 
 @click.command()

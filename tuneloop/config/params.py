@@ -53,7 +53,7 @@ class Params:
         return self.resolve(name, overrides)[0]
 
     def resolve(self, name: str, overrides: Sequence[str] = ()) -> tuple[Pipeline, Findings]:
-        """One pipeline, with `key.path=value` overrides, its files' values and all defaults; and what the files held."""
+        """One pipeline, with its overrides, its files' values and all defaults; and what those files held."""
         if name not in self.written:
             raise ParamsError(f"params.yaml has no pipeline {name!r}. {suggest(name, self.names)}")
         written = copy.deepcopy(self.written[name])

@@ -8,9 +8,10 @@ from tuneloop.base_model import Base
 from tuneloop.config.schema import DataParams
 from tuneloop.data import TEST, TRAIN, VALIDATION, report, trained_on
 from tuneloop.data.columns import Columns
-from tuneloop.data.examples import write_examples, write_rows
+from tuneloop.data.held_out import write_rows
 from tuneloop.data.sources import Source
 from tuneloop.data.splitting import Splitter
+from tuneloop.data.token_files import write_examples
 from tuneloop.errors import DataError
 from tuneloop.loading import load_tokenizer
 from tuneloop.recipes.base import Recipe
@@ -32,7 +33,7 @@ def prepare(recipe: Recipe, data: DataParams, sources: Mapping[str, Source], bas
     spec = recipe.refine(spec, tokenizer, sources["train"].rows(), columns["train"])
     length = min(recipe.example_length(data), base.context or sys.maxsize)
     encoder = recipe.encoder(Prompter(spec, tokenizer), length, data.max_target_length or data.max_length)
-    splitter = Splitter(recipe, data, sources, columns, encoder)
+    splitter = Splitter(recipe, data, sources, columns, encoder, base.config.get("vocab_size") or sys.maxsize)
 
     folder.mkdir()
     write_examples(folder / TRAIN, splitter.train())

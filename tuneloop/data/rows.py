@@ -8,26 +8,15 @@ from functools import cached_property
 from typing import Any
 
 from tuneloop.data.columns import Columns
+from tuneloop.data.example import IGNORED, Example
 from tuneloop.data.text import RawRow
 from tuneloop.errors import DataError
-
-IGNORED = -100
-"""The label of a position that is not a target."""
 
 SPEAKERS = ("system", "user", "assistant")
 
 
 class UnusableRow(Exception):
     """A well-formed row with nothing to learn from. Its message is the reason in the data report."""
-
-
-@dataclass(frozen=True)
-class Example:
-    """For a causal model `labels` is aligned with `input_ids`; for an encoder-decoder it is the response."""
-
-    input_ids: list[int]
-    labels: list[int]
-    truncated: bool = False
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,10 @@ def is_glob(project: Project, text: str) -> bool:
 
 def matches(project: Project, pattern: str) -> list[Path]:
     found = glob.glob(os.path.expanduser(pattern), root_dir=project.root, recursive=True)  # noqa: PTH111, PTH207
-    return sorted({file for match in found for file in _visible_files(project.root / match)})
+    files = {file for match in found for file in _visible_files(project.root / match)}
+    # A broad pattern must not feed a run's own outputs back in.
+    outputs = project.root / "artifacts"
+    return sorted(f for f in files if not f.is_relative_to(outputs) or project.path(pattern).is_relative_to(outputs))
 
 
 def is_hub_dataset(project: Project, text: str) -> bool:

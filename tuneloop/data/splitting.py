@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 
 from tuneloop.config.schema import DataParams
 from tuneloop.data.columns import TOKENIZED, Columns
+from tuneloop.data.example import Example
 from tuneloop.data.report import DataReport, SourceReport, SplitReport
-from tuneloop.data.rows import Example, Row, UnusableRow
+from tuneloop.data.rows import Row, UnusableRow
 from tuneloop.data.sources import Source
 from tuneloop.errors import DataError
 from tuneloop.recipes.base import Recipe
@@ -34,7 +35,9 @@ class Splitter:
         sources: Mapping[str, Source],
         columns: Mapping[str, Columns],
         encoder: Encoder,
+        embeddings: int,
     ) -> None:
+        self.embeddings = embeddings
         self.recipe, self.data, self.sources, self.encoder = recipe, data, sources, encoder
         self.read = {s: SourceReport(digest=source.digest, columns=columns[s]) for s, source in sources.items()}
         self.kept = {split: SplitReport() for split in ("train", "validation", "test")}
@@ -97,9 +100,15 @@ class Splitter:
             raise UnusableRow("duplicate")
         self.seen.add(identity)
         self.keys[split].add(row.key)
+        example = self.encoder.encode(row)
         if split == "test" and not self.encoder.can_answer(row):
             raise UnusableRow("too_long")
-        return self.encoder.encode(row)
+        if (highest := max(*example.input_ids, *example.labels)) >= self.embeddings:
+            raise ValueError(
+                f"The token {highest} is beyond the model's {self.embeddings} embeddings. After adding tokens, call "
+                "`resize_token_embeddings`, and save the model again."
+            )
+        return example
 
     def _by_key(self, split: str) -> list[tuple[Row, Example]]:
         return sorted(self.held_out[split], key=lambda pair: (pair[0].key, pair[0].identity))

@@ -33,13 +33,14 @@ class Decision(BaseModel):
     examples: int
     """Distinct requests that both models were compared on."""
     excluded: int
-    """Rows left out because the baseline was trained on them."""
+    """Rows left out because a model was trained on them, or has no score for them."""
     comparisons: dict[str, Comparison]
 
 
-def pair_up(candidate: Sequence[Prediction], baseline: Sequence[Prediction]) -> list[Pair]:
-    """The rows that are a fair test of both."""
-    return [(ours, theirs) for ours, theirs in zip(candidate, baseline, strict=True) if not theirs.trained_on]
+def pair_up(candidate: Sequence[Prediction], baseline: Sequence[Prediction], metric: str) -> list[Pair]:
+    """The rows that are a fair test of both: neither was trained on them, and both have a score."""
+    pairs = zip(candidate, baseline, strict=True)
+    return [pair for pair in pairs if all(metric in row.scores and not row.trained_on for row in pair)]
 
 
 def compare(pairs: Sequence[Pair], metric: str) -> Comparison:
@@ -61,17 +62,20 @@ def compare(pairs: Sequence[Pair], metric: str) -> Comparison:
 
 def decide(candidate: Sequence[Prediction], baseline: Sequence[Prediction], gate: GateParams) -> Decision:
     assert gate.metric
-    pairs, metric = pair_up(candidate, baseline), gate.metric
-    names = [name for name in candidate[0].scores if name in METRICS]
+    metric, names = gate.metric, list({name: None for row in candidate for name in row.scores if name in METRICS})
     if candidate[0].vocabulary != baseline[0].vocabulary:
         metric = METRICS[metric].across_tokenizers or metric
         names = [name for name in names if not METRICS[name].across_tokenizers]
-    comparisons = {name: compare(pairs, name) for name in names if pairs}
+    comparisons = {name: compare(pairs, name) for name in names if (pairs := pair_up(candidate, baseline, name))}
+    pairs = pair_up(candidate, baseline, metric)
     examples, excluded = len({ours.key for ours, _ in pairs}), len(candidate) - len(pairs)
 
     outcome: Literal["passed", "rejected", "undecided"]
     if examples < gate.min_examples:
-        left_out = f" ({excluded} more were in the baseline's training data)" if excluded else ""
+        trained = sum(ours.trained_on or theirs.trained_on for ours, theirs in zip(candidate, baseline, strict=True))
+        left_out = f" ({trained} more were in a model's training data)" if trained else ""
+        if excluded > trained:
+            left_out += f" ({excluded - trained} more cannot be put to one model: gate on a metric of generated text)"
         outcome = "undecided"
         reason = (
             f"Too few examples to decide: {examples}{left_out}, and gate.min_examples is {gate.min_examples}. "
@@ -93,7 +97,7 @@ def decide(candidate: Sequence[Prediction], baseline: Sequence[Prediction], gate
 
 def _broken(guards: Mapping[str, Guard], candidate: Sequence[Prediction]) -> Iterator[str]:
     for name, guard in guards.items():
-        value = round(combine(row.scores[name] for row in candidate), statistics.DECIMALS)
+        value = round(combine(row.scores[name] for row in candidate if name in row.scores), statistics.DECIMALS)
         if guard.min is not None and value < guard.min:
             yield f"{name} is {value:.4g}, below its guard of {guard.min:g}."
         if guard.max is not None and value > guard.max:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from tuneloop.data import trained_on
-from tuneloop.data.examples import read_rows
-from tuneloop.data.rows import Example, Row
+from tuneloop.data.example import Example
+from tuneloop.data.held_out import read_rows
+from tuneloop.data.rows import Row
 from tuneloop.errors import RunError
 from tuneloop.evaluation.job import EvaluateJob, Prediction, write_predictions
 from tuneloop.evaluation.metrics import METRICS
@@ -32,7 +33,9 @@ def evaluate(job: EvaluateJob, world: World) -> None:
     if world.leads:
         predictions = [shares[at % world.size][at // world.size] for at in range(len(rows))]
         if unanswered := sum(not row.target_tokens for row in predictions):
-            text = f"{unanswered} test rows cannot be put to this model, and count as empty answers."
+            text = (
+                f"{unanswered} test rows cannot be put to this model, so they count as empty answers, and have no loss."
+            )
             world.emit(Notice(text=text, warning=True))
         _add_breakdowns(predictions)
         write_predictions(job.output, predictions)
@@ -70,7 +73,7 @@ def _predict(job: EvaluateJob, world: World, generator: Generator, rows: list[Ro
     prompts = [encoder.prompt(row) for row, _ in asked]
     answers = generator.complete(prompts, decoding, lambda done: world.emit(Progress(done=done, total=len(asked))))
     examples = [encoder.encode(row) for row, _ in asked]
-    objective = resolve_name(recipe.objective(prompter.spec.encoder_decoder))(generator.network)
+    objective = resolve_name(recipe.objective(prompter.spec.encoder_decoder))(generator.network).eval()
     losses = _losses(objective, examples, job.launch.micro_batch_size, world)
 
     for (_, result), answer, example, loss in zip(asked, answers, examples, losses, strict=True):
@@ -78,7 +81,7 @@ def _predict(job: EvaluateJob, world: World, generator: Generator, rows: list[Ro
         result.loss, result.target_tokens = loss, objective.count(example)
         result.target_bytes = len(encoder.text(example.labels).encode())
     for result in predictions:
-        result.scores = {name: METRICS[name].score(result) for name in recipe.metrics}
+        result.scores = {name: score for name in recipe.metrics if (score := METRICS[name].score(result))}
     return predictions
 
 

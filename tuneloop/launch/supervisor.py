@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable
 from pathlib import Path
 
-from tuneloop.errors import InputError, OutOfMemory, RunError, TransientError, TuneloopError
+from tuneloop.errors import OutOfMemory, ParamsError, RunError, TransientError, TuneloopError
 from tuneloop.launch import BACKENDS
 from tuneloop.launch.backend import Backend
 from tuneloop.launch.events import Event
@@ -60,7 +60,7 @@ def _diagnose(backend: Backend, status: int) -> TuneloopError:
     folder = backend.folder
     failure, log = folder.first_failure(), folder.log_of(0).read_text(errors="replace")
     if failure and failure.cause == "input":
-        return InputError(failure.message)
+        return ParamsError(failure.message)
     see_log = (
         f"The workers' output is in {folder.log_of(failure.rank // backend.job.launch.processes if failure else 0)}."
     )

@@ -41,7 +41,7 @@ class Recipe:
         if wanted == "chat" and not has_chat_template:
             raise ParamsError("data.template: this model's tokenizer has no chat template. Use auto.")
         if wanted == "auto":
-            return "plain" if columns == TOKENIZED else self.default_template(columns, has_chat_template)
+            return "{input}" if columns == TOKENIZED else self.default_template(columns, has_chat_template)
         return wanted
 
     def default_template(self, columns: Columns, has_chat_template: bool) -> str:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import TYPE_CHECKING
 
-from tuneloop.data.rows import IGNORED, Example, Row, UnusableRow, parse_tokens
+from tuneloop.data.example import IGNORED, Example
+from tuneloop.data.rows import Row, UnusableRow, parse_tokens
 from tuneloop.data.text import RawRow
 
 if TYPE_CHECKING:
@@ -46,7 +47,14 @@ class Encoder(ABC):
         return row.references[0].replace("\n", self.prompter.spec.line_break)
 
     def can_answer(self, row: Row) -> bool:
-        return self.prompter.conversational or self.prompter.is_single_turn(row.inputs.get("messages"))
+        """False for a row that this model's template or length has no place for."""
+        try:
+            return self._has_room(self.prompt(row))
+        except ValueError:
+            return False
+
+    def _has_room(self, prompt: list[int]) -> bool:
+        return True
 
     def decode(self, raw: RawRow) -> Row:
         """A row that arrived tokenised, with its text recovered for splitting and scoring."""
@@ -77,8 +85,8 @@ class CausalEncoder(Encoder):
     def prompt(self, row: Row) -> list[int]:
         return self._halves(row.tokens)[0] if row.tokens else self.prompter.ids(row.inputs)
 
-    def can_answer(self, row: Row) -> bool:
-        return super().can_answer(row) and len(self.prompt(row)) < self.max_length
+    def _has_room(self, prompt: list[int]) -> bool:
+        return len(prompt) < self.max_length
 
     def length(self, example: Example) -> int:
         return len(example.input_ids)

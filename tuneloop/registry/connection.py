@@ -12,8 +12,10 @@ from sqlalchemy.exc import SQLAlchemyError
 from tuneloop.console import redact
 from tuneloop.errors import RunError, TransientError
 from tuneloop.project import Project
+from tuneloop.registry.relocation import follow_move
 
 SQLITE = "sqlite:///"
+ARTIFACTS = "mlartifacts"
 MISSING = "RESOURCE_DOES_NOT_EXIST"
 
 
@@ -22,11 +24,16 @@ class Connection:
 
     def __init__(self, project: Project) -> None:
         self.project = project
-        self.uri = os.environ.get("MLFLOW_TRACKING_URI") or f"{SQLITE}{project.state / 'mlflow.db'}"
+        own = project.state / "mlflow.db"
+        self.uri = os.environ.get("MLFLOW_TRACKING_URI") or f"{SQLITE}{own}"
         self.registry_uri = os.environ.get("MLFLOW_REGISTRY_URI") or self.uri
+        # Or MLflow prints a link to each run that ends, password and all.
+        os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
         # The first connection creates the tables, and two at once would collide.
         with project.lock("mlflow"), self.errors():
             self.client = MlflowClient(self.uri, self.registry_uri)
+            if self.uri == f"{SQLITE}{own}":
+                follow_move(own, own.resolve().with_name(ARTIFACTS))
 
     @contextmanager
     def errors(self) -> Iterator[None]:
@@ -37,6 +44,8 @@ class Connection:
             status = error.get_http_status_code() if isinstance(error, MlflowException) else 500
             kind = TransientError if status >= 500 or status == 429 else RunError
             mend = "Check MLFLOW_TRACKING_URI, and that MLflow's database and artifact store can be written."
+            if "'active' state" in str(error):
+                mend = "A version's run was deleted. Bring it back with `mlflow runs restore`."
             raise kind(redact(f"MLflow at {self.uri} failed: {error}\n{mend}")) from None
 
     def experiment(self, name: str) -> str:
@@ -55,4 +64,4 @@ class Connection:
         if self.uri.startswith(("http://", "https://", "databricks")):
             return None
         beside = Path(self.uri.removeprefix(SQLITE)).parent if self.uri.startswith(SQLITE) else self.project.state
-        return (beside.resolve() / "mlartifacts" / name).as_uri()
+        return (beside.resolve() / ARTIFACTS / name).as_uri()

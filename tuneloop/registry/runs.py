@@ -32,6 +32,11 @@ class Run:
         self.logged = {kind: self._steps(key) for kind, key in ((Step, "loss"), (Validation, "validation_loss"))}
 
     @classmethod
+    def by_id(cls, connection: Connection, run_id: str) -> Self:
+        with connection.errors():
+            return cls(connection, connection.client.get_run(run_id))
+
+    @classmethod
     def for_training(cls, connection: Connection, name: str, params: Pipeline, fingerprint: str) -> Self:
         """The unfinished run of this training, or a new one."""
         with connection.errors():

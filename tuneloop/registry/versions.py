@@ -90,21 +90,28 @@ class Versions:
 
     def record(self, version: Version, case: str, folder: Path) -> None:
         """Keep the verdict and report in `folder` as the answer to `case`. The tag that says so comes last."""
-        verdict = Verdict.read(folder / FILE)
         with self.connection.errors():
             for name in (FILE, REPORT):
                 self.client.log_artifact(version.run_id, str(folder / name), f"verdicts/{case}")
+        self.tag(version, {JUDGED + case: Verdict.read(folder / FILE).verdict})
+
+    def recall(self, version: Version, case: str, folder: Path) -> None:
+        """Put the recorded answer to `case` in `folder`."""
+        with self.files(version, f"verdicts/{case}") as recorded:
+            clone(recorded, folder)
+
+    def display(self, version: Version, folder: Path) -> None:
+        """Make the verdict in `folder` the one that the version and its run show."""
+        verdict = Verdict.read(folder / FILE)
+        if _verdict_tags(verdict).items() <= version.tags.items():
+            return
+        with self.connection.errors():
+            for name in (FILE, REPORT):
                 self.client.log_artifact(version.run_id, str(folder / name))
             for prefix, metrics in (("test", verdict.metrics), ("baseline", verdict.baseline)):
                 for metric, value in metrics.items():
                     self.client.log_metric(version.run_id, re.sub(r"[^\w-]", "_", f"{prefix}_{metric}"), value)
-        self.tag(version, {**_verdict_tags(verdict), JUDGED + case: verdict.verdict})
-
-    def recall(self, version: Version, case: str, folder: Path) -> None:
-        """Put the recorded answer to `case` in `folder`, and show it on the version again."""
-        with self.files(version, f"verdicts/{case}") as recorded:
-            clone(recorded, folder)
-        self.tag(version, _verdict_tags(Verdict.read(folder / FILE)))
+        self.tag(version, _verdict_tags(verdict))
 
     @contextmanager
     def files(self, version: Version, path: str) -> Iterator[Path]:

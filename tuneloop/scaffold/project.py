@@ -33,7 +33,7 @@ def create(
     comment, pipeline = presets.load(preset) if preset else ("", dict[str, Any](model={}, data={}))
     pipeline["recipe"] = recipe or pipeline["recipe"]
     if model:
-        pipeline["model"]["name"] = _from_project(project, model) if Path(model).expanduser().exists() else model
+        pipeline["model"]["name"] = _from_project(project, model) if Project(Path()).path(model).exists() else model
     if data:
         pipeline["data"]["train"] = _data_source(project, data)
     text = params_file.render(name, pipeline, comment)

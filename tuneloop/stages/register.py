@@ -56,20 +56,17 @@ class Candidate:
         """Leave the verdict and the report in the artifacts. False if the registry already held them."""
         run, known = self.run, self.versions.all()
         version = next((v for v in known if v.weights_sha256 == self.summary.weights_sha256), None)
-        if version and version.tags.get(SERVING) != self.serving:
-            log.warning(
-                "These weights are already version %d, which keeps the template and generation defaults that it was "
-                "registered with. Pass today's to `predict` as params.",
-                version.version,
-            )
         earlier = version and version.tags.get(JUDGED + self.case)
         if version and earlier and not run.force and not (earlier == "withheld" and run.promote):
+            ran = False
             self.versions.recall(version, self.case, run.artifacts)
-            return False
-        rival = baseline.rival_of(version, known)
-        rival_scores = baseline.score(run, self.data, self.versions, rival)
-        self._judge(version or self._create(), rival, rival_scores)
-        return True
+        else:
+            ran, rival = True, baseline.rival_of(version, known)
+            rival_scores = baseline.score(run, self.data, self.versions, rival)
+            version = version or self._create()
+            self._judge(version, rival, rival_scores)
+        self._display(version)
+        return ran
 
     @cached_property
     def summary(self) -> Summary:
@@ -106,9 +103,32 @@ class Candidate:
     def _create(self) -> Version:
         run, fingerprint = self.run, self.model.manifest.fingerprint
         tracked = Run.for_weights(self.versions.connection, run.name, run.params, fingerprint, self.summary)
-        source = bundle.upload(tracked, self.model.path / MODEL, self.lineage, run.params.evaluate)
-        tags = {**self.lineage.tags, baseline.CONTENTS: self.model.digest(MODEL), SERVING: self.serving}
+        source, tags = self._upload(tracked)
         return self.versions.create(source, tracked.id, tags)
+
+    def _upload(self, tracked: Run) -> tuple[str, dict[str, str]]:
+        source = bundle.upload(tracked, self.model.path / MODEL, self.lineage, self.run.params.evaluate)
+        return source, {**self.lineage.tags, baseline.CONTENTS: self.model.digest(MODEL), SERVING: self.serving}
+
+    def _promote(self, version: Version, rival: Version | None) -> None:
+        """A version that passes with other generation settings than its first is served with those that passed."""
+        tags = {baseline.REPLACED: str(rival.version) if rival else baseline.NO_VERSION}
+        if version.tags.get(SERVING) != self.serving:
+            tags |= self._upload(Run.by_id(self.versions.connection, version.run_id))[1]
+        self.versions.tag(version, tags)
+        self.versions.promote(version)
+
+    def _display(self, version: Version) -> None:
+        """A trial leaves a version's verdict as it was, and a champion keeps one that it earned."""
+        reigning, outcome = CHAMPION in version.aliases, Verdict.read(self.run.artifacts / FILE).verdict
+        same_serving = version.tags.get(SERVING) == self.serving
+        if reigning and not same_serving:
+            log.warning(
+                "These weights are the champion, which keeps the length limit and generation defaults that it was "
+                "promoted with. Pass others to `predict` as params."
+            )
+        if not version.verdict or (self.run.promote and (not reigning or (outcome == "promoted" and same_serving))):
+            self.versions.display(version, self.run.artifacts)
 
     def _judge(self, version: Version, rival: Version | None, rival_scores: Output) -> None:
         run, reigning = self.run, CHAMPION in version.aliases
@@ -134,10 +154,9 @@ class Candidate:
             gate=run.params.gate,
         )
         data_report = report.DataReport.read(self.data.path / DATA / report.FILE)
-        page = render(verdict, gate.pair_up(ours, theirs), self.summary, data_report, self.lineage)
+        page = render(verdict, gate.pair_up(ours, theirs, decision.metric), self.summary, data_report, self.lineage)
         if outcome == "promoted" and not reigning:
-            self.versions.tag(version, {baseline.REPLACED: str(rival.version) if rival else baseline.NO_VERSION})
-            self.versions.promote(version)
+            self._promote(version, rival)
         verdict.write(run.artifacts / FILE)
         write_atomically(run.artifacts / REPORT, page)
         self.versions.record(version, self.case, run.artifacts)

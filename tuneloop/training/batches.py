@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tuneloop.data.rows import Example
+from tuneloop.data.example import Example
 
 
 class MicroBatch(NamedTuple):

@@ -37,7 +37,7 @@ class Checkpoints:
         except (OSError, RuntimeError) as error:
             # torch's writer hides the system's error behind one of its own.
             cause = error if isinstance(error, OSError) else error.__context__
-            if not isinstance(cause, OSError) and "PytorchStreamWriter" not in f"{error} {cause}":
+            if not isinstance(cause, OSError) and "inline_container" not in str(error):
                 raise
             shutil.rmtree(draft, ignore_errors=True)
             raise TransientError(

@@ -1,6 +1,7 @@
 """How much memory a training will need on each device, worked out from the model's shapes alone."""
 
 import math
+from typing import Any
 
 import torch
 from pydantic import BaseModel, computed_field
@@ -42,7 +43,7 @@ def estimate(params: Pipeline, base: Base, precision: str, tokens: int, on_gpu: 
         )
         blocks = list(models.blocks(model))
         matrices = [layer.get_parameter("weight") for layer in models.linear_layers(model).values()]
-        outputs = sum(getattr(layer, "out_features", 0) or layer.nf for layer in models.linear_layers(model).values())
+        outputs = sum(map(_width, models.linear_layers(model).values()))
         vocabulary = model.get_output_embeddings().weight.shape[0]
         if params.model.lora:
             model = models.add_lora(model, params.model.lora, train.seed)
@@ -79,3 +80,7 @@ def estimate(params: Pipeline, base: Base, precision: str, tokens: int, on_gpu: 
     return Estimate(
         weights=int(weights), gradients=int(gradients), optimizer=int(optimizer), activations=int(activations)
     )
+
+
+def _width(layer: Any) -> int:
+    return int(layer.out_features if isinstance(layer, torch.nn.Linear) else layer.nf)

@@ -8,8 +8,8 @@ from threading import Event
 import torch
 
 from tuneloop.data import TRAIN, VALIDATION
-from tuneloop.data.examples import Examples
-from tuneloop.data.rows import Example
+from tuneloop.data.example import Example
+from tuneloop.data.token_files import Examples
 from tuneloop.errors import ParamsError, RunError, TransientError
 from tuneloop.launch.events import Notice, Step, Validation
 from tuneloop.recipes.objectives.base import Objective

@@ -32,7 +32,7 @@ def commit(project: Project, pipeline: str) -> None:
 
     with repository(project) as repo:
         stages = {stage.addressing: stage for stage in repo.index.graph}
-        names = [graph.CHECK, *graph.stage_names(pipeline)]
+        names = [graph.LINK, graph.CHECK, *graph.stage_names(pipeline)]
         upstream = networkx.descendants(repo.index.graph, stages[names[-1]])
         for name in [*(stage.addressing for stage in upstream if _holds_data(stage)), *names]:
             if repo.status([name]):

@@ -12,7 +12,7 @@ from tuneloop.config import yaml
 from tuneloop.config.params import Params
 from tuneloop.errors import ParamsError
 from tuneloop.files import write_atomically
-from tuneloop.project import Project
+from tuneloop.project import Project, make_private
 from tuneloop.versioning import graph
 
 log = logging.getLogger(__name__)
@@ -69,9 +69,10 @@ def _stamp_code(project: Project) -> None:
     link, stamp = project.root / graph.CODE_LINK, project.root / graph.CODE_STAMP
     with project.lock("code-link"):
         if not link.is_symlink() or Path(link.readlink()) != PACKAGE:
-            link.parent.mkdir(exist_ok=True)
+            make_private(link.parent)
             link.unlink(missing_ok=True)
             link.symlink_to(PACKAGE, target_is_directory=True)
+    (project.root / graph.LINKED).write_text("1\n")
     text = json.dumps({"format": 1, "code": package_digest()}) + "\n"
     if not stamp.exists() or stamp.read_text(errors="replace") != text:
         write_atomically(stamp, text)

@@ -14,8 +14,8 @@ from tuneloop.registry import verdict
 from tuneloop.training.job import EPOCHS, MODEL, STEPS, SUMMARY
 
 STAGES = ("prepare", "train", "evaluate", "register")
-CHECK = "tuneloop-check"
-CODE_LINK, CODE_STAMP = ".tuneloop/code", "artifacts/tuneloop.json"
+LINK, CHECK = "tuneloop-link", "tuneloop-check"
+CODE_LINK, LINKED, CODE_STAMP = ".tuneloop/code", ".tuneloop/linked", "artifacts/tuneloop.json"
 Stage = dict[str, Any]
 
 
@@ -29,14 +29,20 @@ def is_ours(stage: Any) -> bool:
 
 def stages(project: Project, params: Params) -> dict[str, Stage]:
     """Every stage depends on the check, which stops `dvc repro` if these stages are out of date."""
-    check = {
-        "desc": "Written by `tuneloop sync` from params.yaml, like each stage that calls `tuneloop stage`.",
+    link = {
+        "desc": "Written by `tuneloop sync` from params.yaml, like the stages that follow.",
         "cmd": "tuneloop sync --check",
-        "deps": [CODE_LINK],
+        # DVC hashes the link before it runs the check, so in a new clone an earlier stage has to make it.
+        "outs": [{LINKED: {"cache": False}}],
+    }
+    check = {
+        "cmd": "tuneloop sync --check",
+        "deps": [LINKED, CODE_LINK],
         "params": ["pipelines"],
         "outs": [{CODE_STAMP: {"cache": False}}],
     }
-    return {CHECK: check} | {name: stage for p in params.names for name, stage in _stages(project, params, p).items()}
+    pipelines = {name: stage for p in params.names for name, stage in _stages(project, params, p).items()}
+    return {LINK: link, CHECK: check, **pipelines}
 
 
 def _stages(project: Project, params: Params, name: str) -> dict[str, Stage]:
@@ -96,7 +102,7 @@ def _dependency(project: Project, key: str, text: str) -> str | None:
     if sources.is_hub_dataset(project, text):
         return None
     if sources.is_glob(project, text) or text.startswith("~"):
-        fixed = Path(*takewhile(lambda part: not glob.has_magic(part), Path(text).expanduser().parts))
+        fixed = Path(*takewhile(lambda part: not glob.has_magic(part), Project(Path()).path(text).parts))
         return None if project.root.is_relative_to(project.path(str(fixed)).resolve()) else fixed.as_posix()
     # A reference, so that `dvc exp run -S` can point it at other data.
     return f"${{pipelines.{key}}}"

@@ -21,6 +21,7 @@ def init_dvc(project: Project) -> None:
         ):
             config["core"] |= {"analytics": False, "check_update": False}
     _ensure_line(project.root / ".gitignore", "/artifacts/")
+    _ensure_line(project.root / ".gitignore", "/dvc_plots/")
     _ensure_line(project.root / ".dvcignore", "__pycache__")
 
 

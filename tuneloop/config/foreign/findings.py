@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tuneloop.cache.digests import digest
 from tuneloop.config import yaml
 from tuneloop.errors import ParamsError, suggest
+from tuneloop.project import Project
 
 ACCUMULATION, WORLD_SIZE = "accumulation", "world_size"
 """These are no params of ours, but others follow from them."""
@@ -33,7 +34,7 @@ class Findings:
     notes: list[str] = field(default_factory=list)
 
     def open(self, key: str, name: str) -> "Part":
-        path = self.root / Path(name).expanduser()
+        path = Project(self.root).path(name)
         if not path.is_file():
             raise ParamsError(f"{key}: {name} does not exist. Name a file, from the project's folder.")
         text = yaml.read_text(path)

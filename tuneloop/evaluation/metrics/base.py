@@ -9,7 +9,8 @@ from tuneloop.evaluation.job import Prediction, Score
 
 @dataclass(frozen=True)
 class Metric:
-    score: Callable[[Prediction], Score]
+    score: Callable[[Prediction], Score | None]
+    """None for a row that it says nothing about."""
     better: Literal["higher", "lower"] | None
     """None for one that only describes, which a guard can bound but a gate cannot improve."""
     across_tokenizers: str | None = None

@@ -1,7 +1,16 @@
-"""Cross-entropy on the reference, in nats."""
+"""Cross-entropy on the reference, in nats. A row that a model cannot take has none."""
 
-from tuneloop.evaluation.job import Score
+from tuneloop.evaluation.job import Prediction, Score
 from tuneloop.evaluation.metrics.base import Metric
 
-LOSS = Metric(lambda row: Score(row.loss, row.target_tokens), "lower", across_tokenizers="loss_per_byte")
-LOSS_PER_BYTE = Metric(lambda row: Score(row.loss, row.target_bytes), "lower")
+
+def _per_token(row: Prediction) -> Score | None:
+    return Score(row.loss, row.target_tokens) if row.target_tokens else None
+
+
+def _per_byte(row: Prediction) -> Score | None:
+    return Score(row.loss, row.target_bytes) if row.target_tokens else None
+
+
+LOSS = Metric(_per_token, "lower", across_tokenizers="loss_per_byte")
+LOSS_PER_BYTE = Metric(_per_byte, "lower")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tuneloop.data.rows import IGNORED, Example
+from tuneloop.data.example import IGNORED, Example
 
 
 class Objective(nn.Module, ABC):

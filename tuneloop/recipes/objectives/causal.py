@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from tuneloop.data.rows import IGNORED, Example
+from tuneloop.data.example import IGNORED, Example
 from tuneloop.recipes.objectives.base import Objective
 
 # The tests show, for each of these, that packing leaves the loss and the gradients unchanged.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tuneloop.data.rows import IGNORED, Example
+from tuneloop.data.example import IGNORED, Example
 from tuneloop.recipes.objectives.base import Objective
 
 

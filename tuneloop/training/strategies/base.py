@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tuneloop.data.rows import Example
+from tuneloop.data.example import Example
 from tuneloop.errors import ParamsError
 from tuneloop.launch.world import World
 from tuneloop.recipes.objectives.base import Objective

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from tuneloop.data.rows import Example
+from tuneloop.data.example import Example
 from tuneloop.recipes.objectives.base import Objective
 from tuneloop.training.strategies.native import Native
 

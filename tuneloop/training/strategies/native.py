@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from tuneloop.data.rows import Example
+from tuneloop.data.example import Example
 from tuneloop.training.strategies.base import Holding, Strategy, local_bytes, optimizer_bytes, trainable
 
 

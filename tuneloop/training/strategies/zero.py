@@ -14,7 +14,7 @@ from filelock import FileLock
 from torch import Tensor
 from torch.utils.cpp_extension import get_default_build_root
 
-from tuneloop.data.rows import Example
+from tuneloop.data.example import Example
 from tuneloop.errors import ParamsError, RunError
 from tuneloop.recipes.objectives.base import Objective
 from tuneloop.training.strategies.base import Holding, Strategy, optimizer_bytes, trainable
@@ -36,6 +36,7 @@ class DeepSpeed(Strategy):
             if partitioned:
                 deepspeed.zero.Init(module=part, config_dict_or_path=config, dtype=self.dtype)
         objective.to(self.world.device)
+        objective.register_state_dict_post_hook(_without_frozen)  # type: ignore[no-untyped-call]
         self.adam = self._adam(self.parameter_groups(list(self.weights.values()), matrices))
         self.engine = deepspeed.initialize(model=objective, optimizer=self.adam, config=config)[0]
 
@@ -118,3 +119,10 @@ class DeepSpeed(Strategy):
         with FileLock(builds / "build.lock"):
             (builds / "cpu_adam" / "lock").unlink(missing_ok=True)
             return DeepSpeedCPUAdam(groups, betas=betas, eps=train.epsilon)
+
+
+def _without_frozen(module: torch.nn.Module, state: dict[str, Any], *_: Any) -> None:
+    """DeepSpeed leaves a frozen weight out under one name only, and would save a tied head under its other."""
+    for name, weight in module.named_parameters(remove_duplicate=False):
+        if not weight.requires_grad:
+            state.pop(name, None)

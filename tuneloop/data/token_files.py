@@ -1,14 +1,12 @@
-"""The files of a prepared data set: token ids for training, and raw rows for testing."""
+"""The files of token ids that training reads."""
 
-import json
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
 
-from tuneloop.data.rows import Example, Row
+from tuneloop.data.example import Example
 
 SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())}, {"format": "1"})
 ROWS_IN_A_BATCH = 1000
@@ -34,20 +32,3 @@ class Examples:
 
     def take(self, rows: Iterable[int]) -> list[Example]:
         return [Example(self.input_ids[row].as_py(), self.labels[row].as_py()) for row in rows]
-
-
-def write_rows(path: Path, rows: Sequence[Row], vocabulary: str) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        for row in rows:
-            tokens = row.tokens and {**asdict(row.tokens), "vocabulary": vocabulary}
-            fields = {"format": 1, "inputs": row.inputs, "references": row.references, "tokens": tokens}
-            file.write(json.dumps(fields, ensure_ascii=False) + "\n")
-
-
-def read_rows(path: Path, vocabulary: str) -> Iterator[Row]:
-    """Rows that arrived tokenised keep their ids only for a reader with the same vocabulary."""
-    with path.open(encoding="utf-8", newline="\n") as file:
-        for fields in map(json.loads, file):
-            tokens = fields["tokens"]
-            same = tokens and tokens.pop("vocabulary") == vocabulary
-            yield Row(fields["inputs"], fields["references"], Example(**tokens) if same else None)

@@ -1,0 +1,191 @@
+"""DeepSpeed and Accelerate files, as people have them."""
+
+import json
+import math
+
+import pytest
+
+from tuneloop.config.params import Params
+from tuneloop.errors import ParamsError
+from tuneloop.versioning import graph
+
+HAND_WRITTEN = {
+    "train_micro_batch_size_per_gpu": 3,
+    "gradient_accumulation_steps": 2,
+    "optimizer": {"type": "Adam", "params": {"lr": 1e-5, "betas": [0.9, 0.95], "eps": 1e-8, "weight_decay": 5e-4}},
+    "fp16": {"enabled": True, "initial_scale_power": 8},
+    "zero_optimization": {
+        "stage": 1,
+        "offload_optimizer": {"device": "cpu", "pin_memory": False},
+        "allgather_bucket_size": 2e8,
+        "overlap_comm": True,
+        "contiguous_gradients": True,
+    },
+    "steps_per_print": 10,
+    "wall_clock_breakdown": False,
+}
+ALL_AUTO = {
+    "fp16": {"enabled": "auto", "loss_scale": 0},
+    "bf16": {"enabled": "auto"},
+    "optimizer": {"type": "AdamW", "params": dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")},
+    "scheduler": {
+        "type": "WarmupLR",
+        "params": dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps"], "auto"),
+    },
+    "zero_optimization": {
+        "stage": 3,
+        "offload_param": {"device": "none"},
+        "reduce_bucket_size": "auto",
+        "sub_group_size": 1e9,
+    },
+    **dict.fromkeys(
+        ["gradient_accumulation_steps", "gradient_clipping", "train_batch_size", "train_micro_batch_size_per_gpu"],
+        "auto",
+    ),
+}
+ACCELERATE = """\
+compute_environment: LOCAL_MACHINE
+deepspeed_config:
+  gradient_accumulation_steps: 4
+  gradient_clipping: 0.5
+  offload_optimizer_device: cpu
+  offload_param_device: cpu
+  zero3_init_flag: true
+  zero_stage: 2
+distributed_type: DEEPSPEED
+downcast_bf16: 'no'
+dynamo_backend: 'NO'
+fsdp_config: {}
+machine_rank: 0
+main_training_function: main
+megatron_lm_config: {}
+mixed_precision: fp8
+num_machines: 1
+num_processes: 2
+rdzv_backend: static
+same_network: true
+tpu_env: []
+tpu_use_cluster: false
+use_cpu: false
+"""
+
+
+@pytest.fixture
+def resolve(tmp_path):
+    def resolve(deepspeed=None, accelerate=None, *overrides):
+        if deepspeed:
+            (tmp_path / "ds.json").write_text(json.dumps(deepspeed, indent="\t"))
+            overrides += ("train.deepspeed=ds.json",) * (not accelerate)
+        if accelerate:
+            (tmp_path / "accelerate.yaml").write_text(accelerate)
+            overrides += ("train.accelerate_config=accelerate.yaml",)
+        text = "pipelines: {demo: {recipe: sft, model: {name: m}, data: {train: t}}}"
+        return Params(text, tmp_path).resolve("demo", overrides)
+
+    return resolve
+
+
+def test_a_files_values_beat_our_defaults(resolve):
+    pipeline, found = resolve(HAND_WRITTEN, None, "launch.processes=2")
+    train = pipeline.train
+    assert (train.strategy, train.precision, train.deepspeed.stage, train.deepspeed.offload) == (
+        "deepspeed",
+        "fp16",
+        1,
+        True,
+    )
+    assert (train.learning_rate, train.betas, train.weight_decay) == (1e-5, [0.9, 0.95], 5e-4)
+    assert (train.batch_size, pipeline.launch.micro_batch_size) == (12, 3)
+    assert found.notes == ["ds.json: steps_per_print has no effect: tuneloop does the logging (see train.report_to)."]
+
+
+def test_explicit_params_beat_the_file_with_a_notice(resolve):
+    pipeline, found = resolve(
+        HAND_WRITTEN, None, "train.learning_rate=0.1", "train.batch_size=16", "train.epsilon=1e-8"
+    )
+    assert (pipeline.train.learning_rate, pipeline.train.batch_size) == (0.1, 16)
+    assert found.notes[1:] == [
+        "train.learning_rate is 0.1 in the params, which beats ds.json: optimizer.params.lr (1e-05).",
+        "ds.json: gradient_accumulation_steps has no effect: it follows from the batch of 16 and its parts.",
+    ]
+
+
+def test_auto_means_our_value(resolve):
+    pipeline, found = resolve(ALL_AUTO, None, "train.learning_rate=0.1")
+    train = pipeline.train
+    assert (train.learning_rate, train.batch_size, train.precision, train.deepspeed.stage) == (0.1, 8, "auto", 3)
+    assert (train.lr_schedule, train.warmup_shape, found.notes) == ("constant", "log", [])
+
+
+def test_an_accelerate_file_is_refused_for_fp8_until_a_param_mends_that(resolve):
+    with pytest.raises(
+        ParamsError, match=r"accelerate\.yaml: mixed_precision: 'fp8' is not supported.*train\.precision"
+    ):
+        resolve(None, ACCELERATE)
+    pipeline, found = resolve(None, ACCELERATE, "train.precision=bf16")
+    train = pipeline.train
+    assert (train.strategy, train.deepspeed.stage, train.deepspeed.offload, train.max_grad_norm) == (
+        "deepspeed",
+        2,
+        True,
+        0.5,
+    )
+    assert (pipeline.launch.processes, train.batch_size) == (2, 8 * 4 * 2)
+    assert len(found.notes) == 3
+    assert all(word in note for word, note in zip(["offload_param", "zero3_init", "beats"], found.notes, strict=True))
+
+
+def test_accumulation_divides_a_batch_that_is_given(resolve):
+    assert resolve(None, ACCELERATE, "train.precision=bf16", "train.batch_size=16")[0].launch.micro_batch_size == 2
+
+
+def test_an_accelerate_file_for_fsdp_on_two_machines(resolve):
+    text = (
+        "distributed_type: FSDP\nmixed_precision: 'no'\nnum_machines: 2\nnum_processes: 16\nmain_process_ip: lead\n"
+        "fsdp_config: {fsdp_offload_params: true, fsdp_sharding_strategy: SHARD_GRAD_OP, fsdp_version: 2}"
+    )
+    pipeline, found = resolve(None, text)
+    train, launch = pipeline.train, pipeline.launch
+    assert (train.strategy, train.fsdp.offload, train.fsdp.reshard, train.precision) == ("fsdp", True, False, "fp32")
+    assert (launch.nodes, launch.processes, launch.rendezvous, found.notes) == (2, 8, "lead:29500", [])
+
+
+def test_an_accelerate_file_may_name_a_deepspeed_file(resolve):
+    text = "distributed_type: DEEPSPEED\ndeepspeed_config: {deepspeed_config_file: ds.json}"
+    pipeline, found = resolve(HAND_WRITTEN, text)
+    assert (pipeline.train.learning_rate, list(found.files)) == (1e-5, ["accelerate.yaml", "ds.json"])
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ({"optimizer": {"type": "Lamb"}}, "optimizer.type: 'Lamb' cannot be honoured. Use AdamW"),
+        ({"optimizer": {"params": {"lr": -1}}}, "ds.json: optimizer.params.lr: .*greater than 0"),
+        ({"scheduler": {"type": "OneCycle"}}, "Use one of WarmupLR"),
+        ({"zero_optimization": {"stage": 0}}, "or the ddp strategy"),
+        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "'nvme' is not supported"),
+        ({"zero_optimisation": {"stage": 2}}, "Did you mean 'zero_optimization'"),
+        ({"amp": {"enabled": True}}, "amp: tuneloop cannot honour"),
+        ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "true only once"),
+        ({"gradient_accumulation_steps": 0.5}, "a whole number"),
+        ({"fp16": True}, "ds.json: fp16: expected a section"),
+    ],
+)
+def test_what_cannot_be_honoured_stops_the_run(resolve, file, message):
+    with pytest.raises(ParamsError, match=message):
+        resolve(file)
+
+
+def test_a_file_trains_and_its_contents_are_in_the_fingerprint(lab):
+    def write(rate, **more):
+        schedule = {"type": "WarmupLR", "params": {"warmup_max_lr": rate, "warmup_num_steps": 3}}
+        (lab.root / "ds.json").write_text(
+            json.dumps(HAND_WRITTEN | {"fp16": {"enabled": False}, "scheduler": schedule} | more)
+        )
+
+    write(0.01)
+    lab.set(train={"deepspeed": "ds.json", "learning_rate": None}).run()
+    assert lab.column("learning_rate")[:4] == pytest.approx([0.005, 0.01 * math.log(3, 4), 0.01, 0.01])
+    assert "ds.json" in graph.stages(lab.project, Params.read(lab.project.params_file))["tiny-train"]["deps"]
+    write(0.01, steps_per_print=5)
+    assert lab.ran() == ["train"]

@@ -1,0 +1,26 @@
+"""The file of test rows. They stay raw, so that each model can be prompted in its own way."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from tuneloop.data.example import Example
+from tuneloop.data.rows import Row
+
+
+def write_rows(path: Path, rows: Sequence[Row], vocabulary: str) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        for row in rows:
+            tokens = row.tokens and {**asdict(row.tokens), "vocabulary": vocabulary}
+            fields = {"format": 1, "inputs": row.inputs, "references": row.references, "tokens": tokens}
+            file.write(json.dumps(fields, ensure_ascii=False) + "\n")
+
+
+def read_rows(path: Path, vocabulary: str) -> Iterator[Row]:
+    """Rows that arrived tokenised keep their ids only for a reader with the same vocabulary."""
+    with path.open(encoding="utf-8", newline="\n") as file:
+        for fields in map(json.loads, file):
+            tokens = fields["tokens"]
+            same = tokens and tokens.pop("vocabulary") == vocabulary
+            yield Row(fields["inputs"], fields["references"], Example(**tokens) if same else None)
