@@ -57,9 +57,31 @@ def instructions(data: Path, project: Path) -> dict[str, Any]:
     }
 
 
+def instructions_fsdp(data: Path, project: Path) -> dict[str, Any]:
+    pipeline = instructions(data, project)
+    return pipeline | {"train": pipeline["train"] | {"strategy": "fsdp"}, "launch": {"processes": 2}}
+
+
+def wikigold(data: Path, project: Path) -> dict[str, Any]:
+    blocks = only(data / "wikigold", "*.conll.txt").read_text(encoding="utf-8").split("\n\n")
+    sentences = [block for block in blocks if block.strip() and "-DOCSTART-" not in block]
+    for name, part in (("train.conll", sentences[:-200]), ("test.conll", sentences[-200:])):
+        (project / name).write_text("\n\n".join(part), encoding="utf-8")
+    return {
+        "recipe": "ner",
+        "model": {"name": "HuggingFaceTB/SmolLM2-135M", "lora": {"r": 16, "alpha": 32}},
+        "data": {"train": "train.conll", "test": "test.conll", "max_length": 160, "max_target_length": 96},
+        "train": {"epochs": 2, "batch_size": 8, "learning_rate": 8e-4, "deepspeed": {"stage": 2}},
+        "launch": {"processes": 2},
+        "evaluate": {"max_new_tokens": 96},
+    }
+
+
 CASES = {
     "scitldr": Case(scitldr, "rougeL", 36.5),
     "instructions": Case(instructions, "stop_rate", 90),
+    "instructions-fsdp": Case(instructions_fsdp, "stop_rate", 90),
+    "wikigold": Case(wikigold, "f1", 60),
 }
 
 

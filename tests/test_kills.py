@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+import sys
 import time
 
 import psutil
@@ -15,6 +16,7 @@ from tuneloop.errors import RunError, TransientError
 from tuneloop.flows import session
 from tuneloop.launch.job import JobFolder
 from tuneloop.launch.launchers import free_port
+from tuneloop.launch.tether import Tethered
 
 STEPS = 40
 
@@ -30,6 +32,13 @@ def prefect(tmp_path_factory):
 def on_two_ranks(lab, **train):
     train = {"steps": STEPS, "checkpoint_steps": 2, "validation_steps": 99, "batch_size": 4, **train}
     return lab.use("gpt2").set(train=train, launch={"backend": "local", "processes": 2, "micro_batch_size": 1})
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 class Command:
@@ -63,12 +72,6 @@ class Command:
         )
 
     def leaves_nothing_behind(self):
-        def alive(process):
-            try:
-                return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-            except psutil.NoSuchProcess:
-                return False
-
         eventually(lambda: not any(map(alive, [*self.seen, self.process])), seconds=10)
         return self.process.communicate()[1]
 
@@ -80,13 +83,15 @@ class Command:
 
 @pytest.fixture
 def start():
-    commands = []
+    # Tests that run in the background ignore SIGINT, and so would the commands that they start.
+    commands, handler = [], signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def start(*arguments):
         commands.append(Command(*arguments))
         return commands[-1]
 
     yield start
+    signal.signal(signal.SIGINT, handler)
     for command in commands:
         if command.process.poll() is None:
             command.process.kill()
@@ -146,6 +151,18 @@ def test_no_process_outlives_its_run_and_no_step_is_lost(lab, start, how, status
     assert command.process.returncode == status
     [saved] = lab.project.workplace("tiny").glob("train-*/checkpoints/step-*")
     assert int(saved.name[5:]) == JobFolder(command.attempts()[0].parent).new_events()[-1].step
+
+
+@pytest.mark.parametrize("victim", ["tether", "launcher"])
+def test_killing_a_process_in_between_leaves_no_worker(tmp_path, victim):
+    stubborn = "import subprocess; subprocess.run(['sleep', '600'], start_new_session=True)"
+    command = ["sleep", "600"] if victim == "tether" else [sys.executable, "-c", stubborn]
+    tethered = Tethered(command, {}, tmp_path / "log")
+    tether = psutil.Process(tethered.process.pid)
+    [worker] = eventually(lambda: [child for child in tether.children(recursive=True) if child.name() == "sleep"])
+    (tether if victim == "tether" else worker.parent()).kill()
+    eventually(lambda: not alive(worker), seconds=10)
+    tethered.stop()
 
 
 def test_a_hung_rank_is_noticed(lab, start):

@@ -1,6 +1,8 @@
 """A backend that runs the real workers in the test's own process, which saves starting Python and torch again."""
 
+import os
 import traceback
+from unittest import mock
 
 from tuneloop.evaluation.job import EvaluateJob
 from tuneloop.evaluation.worker import evaluate
@@ -14,7 +16,9 @@ class InlineBackend(Backend):
         self.folder.log_of(0).touch()
         job, self.status = type(self.job).read(self.folder.job_file), 0
         try:
-            (evaluate if isinstance(job, EvaluateJob) else train)(job, World.join(self.folder, job))
+            # A worker may set variables that are meant for its process alone.
+            with mock.patch.dict(os.environ):
+                (evaluate if isinstance(job, EvaluateJob) else train)(job, World.join(self.folder, job))
         except Exception as error:  # noqa: BLE001
             traceback.print_exc()
             self.folder.record(describe(error, 0))

@@ -18,7 +18,7 @@ import psutil
 
 GRACE_SECONDS = 7
 """How long the command has between SIGTERM and SIGKILL, which is a worker's time to save a checkpoint."""
-PR_SET_CHILD_SUBREAPER = 36
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 class Tethered:
@@ -50,10 +50,12 @@ class Tethered:
 
 
 def main(command: Sequence[str]) -> int:
-    if sys.platform == "linux":
-        # Workers whose launcher has died become this process's children, where they can still be found.
-        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+    # Workers whose launcher has died become this process's children, where they can still be found.
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)
+    # And should this process itself be killed, the launcher is told to end them.
+    child = subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, preexec_fn=lambda: _prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+    )
     while child.poll() is None:
         if select.select([sys.stdin], [], [], 0.05)[0]:
             # To each, since not every launcher passes a signal on.
@@ -63,6 +65,11 @@ def main(command: Sequence[str]) -> int:
     status = child.wait()
     psutil.wait_procs(descendants, timeout=2)
     return 128 - status if status < 0 else status
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, int(value), 0, 0, 0)
 
 
 def _signal_descendants(number: int) -> list[psutil.Process]:

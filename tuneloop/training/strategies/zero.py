@@ -75,6 +75,11 @@ class DeepSpeed(Strategy):
     def step(self, learning_rate: float) -> float:
         for group in self.adam.param_groups:
             group["lr"] = learning_rate
+        if isinstance(self.adam, DeepSpeedCPUAdam):
+            # Its kernel keeps running products of the betas, which no checkpoint holds, and which round otherwise
+            # than the powers that it takes after a resume. A fresh kernel always takes the powers.
+            train = self.job.train
+            self.adam.ds_opt_adam.create_adam(self.adam.opt_id, 0.0, *train.betas, train.epsilon, 0.0, True, False)
         self.engine.step()
         norm = self.engine.get_global_grad_norm()
         # A norm that is not finite comes back as -1, or the step is skipped and the last one's is left.
