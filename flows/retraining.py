@@ -5,6 +5,7 @@ from pathlib import Path
 
 from prefect import flow
 
+from tuneloop.flows.cancellation import cancellable, mark_cancelled
 from tuneloop.project import Project
 from tuneloop.stages.result import Result
 from tuneloop.stages.run import exclusively
@@ -12,7 +13,7 @@ from tuneloop.tasks import stages
 from tuneloop.versioning.dvc_file import uses_dvc
 
 
-@flow(flow_run_name="{name}", persist_result=False)
+@flow(flow_run_name="{name}", persist_result=False, on_failure=[mark_cancelled])
 def retrain(
     name: str, *, project: Path | str = ".", overrides: Sequence[str] = (), force: bool = False, promote: bool = True
 ) -> Result:
@@ -26,7 +27,7 @@ def retrain(
         promote: False registers and judges the model, but moves no alias.
     """
     home = Project.find(project)
-    with exclusively(home, name):
+    with cancellable(), exclusively(home, name):
         run = stages.resolve(home, name, overrides, force, promote)
         data = stages.prepare(run)
         model = stages.train(run, data)

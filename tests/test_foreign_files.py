@@ -189,3 +189,10 @@ def test_a_file_trains_and_its_contents_are_in_the_fingerprint(lab):
     assert "ds.json" in graph.stages(lab.project, Params.read(lab.project.params_file))["tiny-train"]["deps"]
     write(0.01, steps_per_print=5)
     assert lab.ran() == ["train"]
+
+
+def test_comments_and_trailing_commas_are_allowed_as_in_deepspeed(resolve, tmp_path):
+    (tmp_path / "ds.json").write_text(
+        '// ours\n{"train_batch_size": 4, /* a: b\n */ "csv_monitor": {"x": "a//b"}, // c\n}'
+    )
+    assert resolve(None, None, "train.deepspeed=ds.json")[0].train.batch_size == 4

@@ -8,7 +8,9 @@ import time
 
 import psutil
 import pytest
+from prefect.client.orchestration import get_client
 from prefect.settings import get_current_settings
+from prefect.states import Cancelling
 
 from tests.support.lab import Lab
 from tests.support.waiting import eventually
@@ -143,7 +145,7 @@ def test_kills_end_in_the_weights_of_an_undisturbed_run(
 
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_no_process_outlives_its_run_and_no_step_is_lost(lab, start, how, status):
-    """With a temporary Prefect server, which must go too. SIGTERM is how Prefect cancels a run."""
+    """With a temporary Prefect server, which must go too. SIGTERM is how Prefect cancels a deployment's run."""
     command = start(on_two_ranks(lab, steps=9999, checkpoint_steps=None, validation_steps=9999), "run")
     command.after_step(3)
     command.process.send_signal(how)
@@ -151,6 +153,17 @@ def test_no_process_outlives_its_run_and_no_step_is_lost(lab, start, how, status
     assert command.process.returncode == status
     [saved] = lab.project.workplace("tiny").glob("train-*/checkpoints/step-*")
     assert int(saved.name[5:]) == JobFolder(command.attempts()[0].parent).new_events()[-1].step
+
+
+def test_a_cancel_in_prefect_ends_the_run(lab, start, prefect, monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", prefect)
+    command = start(lab.set(train={"steps": 99_999}, launch={"backend": "local"}), "run")
+    command.after_step(1)
+    with get_client(sync_client=True) as client:
+        run = max(client.read_flow_runs(), key=lambda run: run.created)
+        client.set_flow_run_state(run.id, Cancelling())
+        assert "cancelled in Prefect" in command.leaves_nothing_behind()
+        assert client.read_flow_run(run.id).state.name == "Cancelled"
 
 
 @pytest.mark.parametrize("victim", ["tether", "launcher"])

@@ -148,3 +148,10 @@ def test_a_row_that_the_model_cannot_take_is_named(lab, change, message):
     changed.save_pretrained(shutil.copytree(lab.models(), lab.root / "base"))
     with pytest.raises(DataError, match=rf"test\.jsonl:\d+: .*{message}"):
         lab.prepare("model.name=base")
+
+
+@pytest.mark.parametrize(("text", "answer"), [('input, output\na, "b, c"', "b, c"), ("input,output\na, b", " b")])
+def test_a_space_after_a_separator_is_text_unless_the_header_has_one_too(lab, text, answer):
+    (lab.root / "rows.csv").write_text(text)
+    lab.prepare("data.test=rows.csv")
+    assert read_back(lab) == [("a", answer)]

@@ -58,7 +58,10 @@ def read_csv(path: Path, name: str) -> Iterator[RawRow]:
     with open_text(path, name, newline="") as text:
         first_line = next((line for line in text if line.strip()), "")
         text.seek(0)
-        reader = csv.reader(text, delimiter=max(DELIMITERS, key=first_line.count), strict=True)
+        delimiter = max(DELIMITERS, key=first_line.count)
+        # A space after each separator of the header belongs to the separator.
+        spaced = first_line.count(f"{delimiter} ") == first_line.count(delimiter)
+        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         header: list[str] = []
         line = 1
         try:

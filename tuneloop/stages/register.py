@@ -35,7 +35,7 @@ def register(run: PipelineRun, data: Output, model: Output, scores: Output) -> R
     stages = {"prepare": data.ran, "train": model.ran, "evaluate": scores.ran, "register": ran}
     verdict, champion = Verdict.read(run.artifacts / FILE), versions.champion()
     return Result(
-        **verdict.model_dump(exclude={"format", "gate"}),
+        **verdict.model_dump(),
         stages={stage: "ran" if ran else "cached" for stage, ran in stages.items()},
         promoted=verdict.verdict == "promoted",
         champion=champion.version if champion else None,

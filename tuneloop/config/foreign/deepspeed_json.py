@@ -62,7 +62,7 @@ def _precision(file: Part) -> None:
 
 
 def _optimizer(optimizer: Part) -> None:
-    optimizer.require("type", ("Adam", "AdamW", "adam", "adamw"), "Use AdamW.")
+    optimizer.require("type", ("Adam", "AdamW", "adam", "adamw", "ADAM", "ADAMW"), "Use AdamW.")
     params = optimizer.section("params")
     if params.left.get("weight_decay"):
         params.require("adam_w_mode", [True], "Weight decay is decoupled, as in AdamW.")

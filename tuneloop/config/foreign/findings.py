@@ -1,5 +1,6 @@
 """What a foreign file asks for."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ from tuneloop.project import Project
 
 ACCUMULATION, WORLD_SIZE = "accumulation", "world_size"
 """These are no params of ours, but others follow from them."""
+STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]|\\.)*")|//.*|/\*(?s:.*?)\*/')
 OFF: tuple[Any, ...] = (None, False, "no", "NO", "none", "", [], {})
 
 
@@ -38,8 +40,10 @@ class Findings:
         if not path.is_file():
             raise ParamsError(f"{key}: {name} does not exist. Name a file, from the project's folder.")
         text = yaml.read_text(path)
-        # JSON is YAML, but for its tabs; and DeepSpeed, too, allows comments and trailing commas.
-        values = yaml.parse(text.expandtabs() if text.lstrip().startswith("{") else text, name)
+        if key.endswith(("deepspeed", "deepspeed_config_file")):
+            # DeepSpeed allows comments and trailing commas. Without its comments and tabs, such JSON is YAML.
+            text = STRING_OR_COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text).expandtabs()
+        values = yaml.parse(text, name)
         self.files[name] = digest(repr(values))
         return Part(self, f"{name}: ", values)
 
