@@ -57,7 +57,6 @@ def cancellable() -> Iterator[None]:
 
 
 def mark_cancelled(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) -> None:
-    """A hook for a failed run, since Prefect takes the error that ends a cancelled one for a failure."""
-    if MESSAGE in (state.message or ""):
-        with get_client(sync_client=True) as client:
-            client.set_flow_run_state(flow_run.id, Cancelled(), force=True)
+    """A hook that takes a run from cancelling to cancelled, as a runner would."""
+    with get_client(sync_client=True) as client:
+        client.set_flow_run_state(flow_run.id, Cancelled(), force=True)

@@ -13,7 +13,7 @@ from tuneloop.tasks import stages
 from tuneloop.versioning.dvc_file import uses_dvc
 
 
-@flow(flow_run_name="{name}", persist_result=False, on_failure=[mark_cancelled])
+@flow(flow_run_name="{name}", persist_result=False, on_cancellation=[mark_cancelled])
 def retrain(
     name: str, *, project: Path | str = ".", overrides: Sequence[str] = (), force: bool = False, promote: bool = True
 ) -> Result:

@@ -1,5 +1,6 @@
 """Faults that can be brought about inside one process."""
 
+import functools
 import resource
 
 import pytest
@@ -117,3 +118,9 @@ def test_each_epoch_leaves_a_usable_model_and_changes_nothing(lab):
     first, second = sorted((lab.artifacts / "epochs").iterdir())
     assert weights_sha256(first) != weights_sha256(second) == plain
     assert AutoModelForCausalLM.from_pretrained(first).config.model_type == "gpt2"
+
+
+def test_a_run_whose_every_step_overflows_is_a_failure(lab, monkeypatch):
+    monkeypatch.setattr(torch, "GradScaler", functools.partial(torch.GradScaler, init_scale=2.0**60))
+    with pytest.raises(RunError, match="6 of 6 steps overflowed in fp16"):
+        lab.train("train.precision=fp16")

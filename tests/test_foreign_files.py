@@ -95,7 +95,12 @@ def test_a_files_values_beat_our_defaults(resolve):
         True,
     )
     assert (train.learning_rate, train.betas, train.weight_decay) == (1e-5, [0.9, 0.95], 5e-4)
-    assert (train.batch_size, pipeline.launch.micro_batch_size) == (12, 3)
+    assert (train.lr_schedule, train.warmup, train.batch_size, pipeline.launch.micro_batch_size) == (
+        "constant",
+        0,
+        12,
+        3,
+    )
     assert found.notes == ["ds.json: steps_per_print has no effect: tuneloop does the logging (see train.report_to)."]
 
 
@@ -132,7 +137,7 @@ def test_an_accelerate_file_is_refused_for_fp8_until_a_param_mends_that(resolve)
     )
     assert (pipeline.launch.processes, train.batch_size) == (2, 8 * 4 * 2)
     assert len(found.notes) == 3
-    assert all(word in note for word, note in zip(["offload_param", "zero3_init", "beats"], found.notes, strict=True))
+    assert all(word in note for word, note in zip(["zero3_init", "beats", "offload_param"], found.notes, strict=True))
 
 
 def test_accumulation_divides_a_batch_that_is_given(resolve):
@@ -162,7 +167,7 @@ def test_an_accelerate_file_may_name_a_deepspeed_file(resolve):
         ({"optimizer": {"type": "Lamb"}}, "optimizer.type: 'Lamb' cannot be honoured. Use AdamW"),
         ({"optimizer": {"params": {"lr": -1}}}, "ds.json: optimizer.params.lr: .*greater than 0"),
         ({"scheduler": {"type": "OneCycle"}}, "Use one of WarmupLR"),
-        ({"zero_optimization": {"stage": 0}}, "or the ddp strategy"),
+        ({"zero_optimization": {"stage": 2, "reduce_bucket_size": "big"}}, "reduce_bucket_size: expected a number"),
         ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "'nvme' is not supported"),
         ({"zero_optimisation": {"stage": 2}}, "Did you mean 'zero_optimization'"),
         ({"amp": {"enabled": True}}, "amp: tuneloop cannot honour"),
@@ -196,3 +201,27 @@ def test_comments_and_trailing_commas_are_allowed_as_in_deepspeed(resolve, tmp_p
         '// ours\n{"train_batch_size": 4, /* a: b\n */ "csv_monitor": {"x": "a//b"}, // c\n}'
     )
     assert resolve(None, None, "train.deepspeed=ds.json")[0].train.batch_size == 4
+
+
+def test_settings_that_change_nothing_are_let_through(resolve):
+    neutral = {"gradient_predivide_factor": 1.0, "amp": {"enabled": "auto"}}
+    zero = {"stage": 3, "zero_hpz_partition_size": 1, "offload_optimizer": {"device": "cpu", "ratio": 1.0}}
+    assert resolve(neutral | {"zero_optimization": zero})[1].notes == []
+    assert resolve(None, "gpu_ids: 0,1\nipex_config: {ipex: false}\nparallelism_config: {tp_size: 1}")[1].notes == []
+    with pytest.raises(ParamsError, match="parallelism_config"):
+        resolve(None, "parallelism_config: {tp_size: 2}")
+
+
+def test_a_file_without_zero_runs_at_stage_1_and_says_so(resolve):
+    pipeline, found = resolve({"train_batch_size": 4})
+    assert (pipeline.train.deepspeed.stage, "stage 1 is used" in found.notes[0]) == (1, True)
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_gradients_may_accumulate_in_fp32_under_bf16(lab, stage):
+    lab.train()
+    plain = lab.column("loss") + lab.column("grad_norm")
+    file = {"data_types": {"grad_accum_dtype": "fp32"}, "zero_optimization": {"stage": stage}}
+    (lab.root / "ds.json").write_text(json.dumps(file))
+    lab.train("train.deepspeed=ds.json", "train.precision=bf16", "launch.micro_batch_size=3")
+    assert lab.column("loss") + lab.column("grad_norm") == pytest.approx(plain, rel=0.05)

@@ -215,3 +215,12 @@ def test_two_nodes_train_as_one(lab, start, launcher):
     [launched] = lab.train(force=True).history.launches
     assert (launched.processes, other.process.wait(60)) == (2, 0)
     assert lab.column("loss") == pytest.approx(alone, rel=1e-4)
+
+
+def test_a_node_that_fails_to_start_fails_the_run_with_its_own_error(lab, start, monkeypatch):
+    lab.set(launch={"backend": "local", "nodes": 2, "rendezvous": f"127.0.0.1:{free_port()}"})
+    with monkeypatch.context() as misconfigured:
+        misconfigured.setenv("GLOO_SOCKET_IFNAME", "nosuch0")
+        start(lab, "join", "tiny")
+    with pytest.raises(RunError, match=r"(?s)Worker 1 failed.*nosuch0.*workers-1\.log"):
+        lab.train()

@@ -29,6 +29,8 @@ SPANS = [(15, 19, "GEO_POL"), (0, 8, "LOC"), (24, 32, "LOC")]
         ("a b c d", "S-X B-X E-X I-X", "a_X\nb c_X\nd_X"),
         ("a b c d", "U-X B-X I-X L-X", "a_X\nb c d_X"),
         ("北 京 的 I B M", "B-LOC E-LOC O B-ORG M-ORG E-ORG", "北京_LOC\nIBM_ORG"),
+        ("a b c", "LOC LOC PER", "a b_LOC\nc_PER"),
+        ("St. Louis or 東 京 , he said", "I-X I-X O I-X I-X O O O", "St. Louis_X\n東京_X"),
         ("a b", "O O", "none"),
     ],
 )
@@ -76,6 +78,12 @@ def test_conll(ner):
     assert references(ner, "rows.txt") == [("# 1", "none"), (TEXT, ANSWER)]
 
 
+def test_conll_with_counted_tokens(ner):
+    lines = (f"{at}\t{token}\t{tag}\n" for at, (token, tag) in enumerate(zip(TEXT.split(), TAGS, strict=True), 1))
+    (ner.root / "rows.tsv").write_text("".join(lines))
+    assert references(ner, "rows.tsv") == [(TEXT, ANSWER)]
+
+
 def test_class_labels_are_read_by_name(ner):
     labels = datasets.List(datasets.ClassLabel(names=sorted(set(TAGS))))
     features = datasets.Features(tokens=datasets.List(datasets.Value("string")), ner_tags=labels)
@@ -89,6 +97,7 @@ def test_class_labels_are_read_by_name(ner):
     ("name", "content", "message"),
     [
         ("a.conll", "a O\nb\n", "a.conll:2: expected a token and then a tag"),
+        ("a.conll", "1 Oslo B-LOC O\n2 . O O\n", "several columns of tags"),
         ("a.jsonl", '{"tokens": ["a"], "tags": [3]}', "a.jsonl:1: 3 is not a tag"),
         ("a.jsonl", '{"tokens": ["a"], "tags": []}', "1 tokens have 0 tags"),
         ("a.jsonl", '{"text": "a", "spans": [[0, 5, "X"]]}', "is not a span of this row"),

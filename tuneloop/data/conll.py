@@ -9,36 +9,47 @@ from tuneloop.data.entities import TAG
 from tuneloop.data.text import RawRow, open_text
 from tuneloop.errors import DataError
 
+Sentence = list[tuple[int, list[str]]]
+"""The number and the fields of each line."""
+
 
 def read_conll(path: Path, name: str) -> Iterator[RawRow]:
-    """The token is the first field of a line, and the tag the last."""
+    """The tag is a line's last field. The token is its first, or its second where the first counts the tokens."""
+    first = list(islice(_sentences(path, name), 20))
+    counted = all(len(f) > 2 and f[0] == str(at) for sentence in first for at, (_, f) in enumerate(sentence, 1))
+    if first and counted and all(len(f) > 3 and _is_tagged(f[:-1], prefixed=True) for s in first for _, f in s):
+        raise DataError(f"{name} has several columns of tags. Keep only the one to learn.")
+    for sentence in _sentences(path, name):
+        for number, fields in sentence:
+            if not _is_tagged(fields[counted:]):
+                raise DataError(f"{name}:{number}: expected a token and then a tag, such as O or B-PER.")
+        tokens, tags = ([fields[at] for _, fields in sentence] for at in (int(counted), -1))
+        yield RawRow(f"{name}:{sentence[0][0]}", {"tokens": tokens, "tags": tags})
+
+
+def _sentences(path: Path, name: str) -> Iterator[Sentence]:
     with open_text(path, name) as text:
         lines = ((number, _fields(line)) for number, line in enumerate(text, 1))
-        for in_sentence, group in groupby(lines, lambda line: bool(line[1])):
-            if in_sentence:
-                sentence = list(group)
-                for number, fields in sentence:
-                    if not _is_tagged(fields):
-                        raise DataError(f"{name}:{number}: expected a token and then a tag, such as O or B-PER.")
-                tokens, tags = ([fields[at] for _, fields in sentence] for at in (0, -1))
-                yield RawRow(f"{name}:{sentence[0][0]}", {"tokens": tokens, "tags": tags})
+        yield from (list(group) for filled, group in groupby(lines, lambda line: bool(line[1])) if filled)
 
 
 def looks_like_conll(path: Path) -> bool:
     try:
         with open_text(path, path.name) as text:
-            first = list(islice(filter(None, map(_fields, text)), 3))
+            first = list(islice(filter(None, map(_fields, text)), 20))
     except DataError:
         return False
-    return bool(first) and all(map(_is_tagged, first))
+    return all(map(_is_tagged, first)) and any(_is_tagged(fields, prefixed=True) for fields in first)
 
 
 def _fields(line: str) -> list[str]:
     """None for a blank line, a document's start or a comment. Other kinds of space can be tokens."""
     fields = re.findall(r"[^ \t\n]+", line)
-    is_comment = line.startswith("# ") and not _is_tagged(fields)
+    is_comment = line.startswith("# ") and not _is_tagged(fields, prefixed=True)
     return [] if is_comment or fields[:1] == ["-DOCSTART-"] else fields
 
 
-def _is_tagged(fields: list[str]) -> bool:
-    return len(fields) > 1 and TAG.fullmatch(fields[-1]) is not None
+def _is_tagged(fields: list[str], prefixed: bool = False) -> bool:
+    """`prefixed` rules out a bare type, which looks just like a part of speech or a word in capitals."""
+    tag = TAG.fullmatch(fields[-1]) if len(fields) > 1 else None
+    return tag is not None and (not prefixed or bool(tag["place"]) or tag[0] == "O")

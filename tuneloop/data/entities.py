@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import regex
 
 NONE_WORDS = ("none", "没有")
-TAG = regex.compile(r"O|(?P<place>[BIESLUM])[-_](?P<type>\S+)")
+TAG = regex.compile(r"O|(?P<place>[BIESLUM])[-_](?P<type>\S+)|(?P<type>[A-Z]{2}[A-Z_]*)")
 UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]")
 
 
@@ -51,10 +51,11 @@ def from_tags(tokens: Sequence[str], tags: Sequence[Any]) -> tuple[str, list[Ent
     for at, tag in enumerate(tags):
         if not isinstance(tag, str) or not (parts := TAG.fullmatch(tag)):
             raise ValueError(f"{tag!r} is not a tag. Write O, or a prefix and a type, as in B-PER or I-PER.")
+        place = parts["place"] or "I"
         if tag != "O":
-            continues = not closed and parts["place"] in "IELM" and parts["type"] == spans[-1][2]
+            continues = not closed and place in "IELM" and parts["type"] == spans[-1][2]
             spans.append((spans.pop()[0] if continues else at, at + 1, parts["type"]))
-        closed = tag == "O" or parts["place"] in "ESLU"
+        closed = tag == "O" or place in "ESLU"
     gaps = _gaps(tokens)
 
     def text(start: int, end: int) -> str:
@@ -64,9 +65,10 @@ def from_tags(tokens: Sequence[str], tags: Sequence[Any]) -> tuple[str, list[Ent
 
 
 def _gaps(tokens: Sequence[str]) -> list[str]:
-    """Spaces, but in a script that has none only between two words of another."""
-    if not any(map(UNSPACED.search, tokens)):
-        return [" "] * len(tokens)
+    """Spaces; but where the sentence's script has none, only between two words of another script."""
+    unspaced = [bool(UNSPACED.search(token)) for token in tokens]
+    if 3 * sum(unspaced) < len(tokens):
+        return [" " * (not (a and b)) for a, b in pairwise(unspaced)]
     return [" " * (len(a + b) > 2 and not UNSPACED.search(a + b) and (a + b).isalnum()) for a, b in pairwise(tokens)]
 
 

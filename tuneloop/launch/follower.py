@@ -4,6 +4,7 @@ import logging
 import time
 from pathlib import Path
 
+from tuneloop.launch.diagnosis import as_error, first_failure
 from tuneloop.launch.job import Job, JobFolder
 from tuneloop.launch.local import LocalBackend
 from tuneloop.launch.pulse import Pulse
@@ -40,7 +41,10 @@ def _take_part(job: Job, folder: JobFolder, leader: Pulse) -> bool:
     backend.start()
     try:
         while folder.succeeded() is None and leader.silence() < LEADER_LOST_SECONDS:
-            if backend.wait(POLL_SECONDS):
+            if status := backend.wait(POLL_SECONDS):
+                failure = first_failure(backend, status, node)
+                folder.record(failure)
+                log.error("%s", as_error(backend, failure))
                 break
             time.sleep(POLL_SECONDS)
     finally:

@@ -92,7 +92,7 @@ def _device(launch: LaunchParams, each: int) -> torch.device:
         key = "processes" if each == 1 else "devices_per_model"
         raise ParamsError(
             f"launch.{key}: {launch.processes * each} GPUs are needed, and torch can use {gpus} on this machine. "
-            "Lower it, or set launch.device to cpu."
+            f"Lower it{', or set launch.device to cpu' if each == 1 else ''}."
         )
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) * each if launch.world_size > 1 else 0)
     torch.cuda.set_device(device)

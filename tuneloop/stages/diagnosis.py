@@ -1,5 +1,6 @@
 """What this machine can run, and whether a pipeline fits on it."""
 
+import logging
 import os
 import shutil
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ from tuneloop.stages.announce import announce_notes
 from tuneloop.stages.run import PipelineRun
 from tuneloop.training import precision
 from tuneloop.training.estimate import Estimate, estimate
+
+log = logging.getLogger(__name__)
 
 
 class Device(BaseModel):
@@ -72,6 +75,11 @@ def _fit(run: PipelineRun, devices: dict[str, Device]) -> Fit:
     on_gpu = bool(gpus) and launch.device != "cpu"
     if (on_gpu or launch.device == "cuda") and launch.processes > gpus:
         problems.append(f"launch.processes is {launch.processes}, and torch can use {gpus} GPUs.")
+    if launch.devices_per_model > max(1, gpus * on_gpu):
+        problems.append(f"launch.devices_per_model is {launch.devices_per_model}, which needs as many GPUs.")
+    wants_cpu_fp16 = not on_gpu and (run.params.train.strategy, run.params.train.precision) == ("deepspeed", "fp16")
+    if wants_cpu_fp16 and not torch.ops.mkldnn._is_mkldnn_fp16_supported():
+        problems.append("train.precision: DeepSpeed cannot use fp16 on this CPU. Use auto.")
     device = torch.device("cuda:0" if on_gpu else "cpu")
     chosen = precision.choose(run.params.train.precision, device, run.base)
     memory = estimate(run.params, run.base, chosen, run.recipe.example_length(run.params.data), on_gpu)
@@ -80,4 +88,6 @@ def _fit(run: PipelineRun, devices: dict[str, Device]) -> Fit:
         problems.append(
             "The model does not fit. Use model.lora, model.quantize, or a sharding strategy on more devices."
         )
+    elif memory.total > available:
+        log.warning("Long examples may not fit. If they do not, the micro-batch is lowered until they do.")
     return Fit(name=run.name, precision=chosen, memory=memory, available=available, problems=problems)

@@ -51,9 +51,10 @@ class Checkpoints:
             remove(self.path(history.step))
             draft.rename(self.path(history.step))
             best = history.best and self.path(history.best.step)
-            for old in self._saved()[: -self.keep]:
-                if old != best:
-                    remove(old)
+            # Any from a later step is a damaged one, which the resume passed over.
+            latest = [path for path in self._saved() if path <= self.path(history.step)][-self.keep :]
+            for old in set(self._saved()) - {best, *latest}:
+                remove(old)
 
     def resume(self) -> History:
         """Restore the latest whole checkpoint, if there is one, and return how the run got there."""

@@ -34,6 +34,9 @@ class Loop:
 
     def run(self, history: History) -> None:
         """Carry `history` on to the end of the run."""
+        if self.schedule.warmup > self.schedule.total:
+            text = f"The run's {self.schedule.total} steps end within train.warmup, so its rate is never reached."
+            self.world.emit(Notice(text=text, warning=True))
         while not self.finished(history):
             history.steps.append(self.step(history.step + 1))
             self.world.emit(history.steps[-1])
@@ -46,6 +49,15 @@ class Loop:
             self.save_if_due(history)
         if history.step < self.schedule.total:
             self.world.emit(Notice(text=f"Stopping early after step {history.step}: validation loss has stalled."))
+        self.account_for_overflows(history)
+
+    def account_for_overflows(self, history: History) -> None:
+        skipped = sum(not math.isfinite(step.grad_norm) for step in history.steps)
+        text = f"{skipped} of {history.step} steps overflowed in fp16, and were skipped."
+        if skipped == history.step:
+            raise RunError(f"{text} Use bf16 or fp32, or lower the loss scale in your DeepSpeed file.")
+        if skipped:
+            self.world.emit(Notice(text=text, warning=skipped > history.step / 10))
 
     def finished(self, history: History) -> bool:
         patience = self.params.early_stopping or math.inf

@@ -30,7 +30,8 @@ def read(file: Part) -> None:
     host, port = file.take("main_process_ip"), file.take("main_process_port", 29500)
     if host:
         file.wish("main_process_ip", "launch.rendezvous", f"{host}:{port}")
-    file.require("gpu_ids", ["all"], "Choose GPUs with CUDA_VISIBLE_DEVICES, and write all here.")
+    first_gpus = [",".join(map(str, range(count))) for count in range(1, 17)]
+    file.require("gpu_ids", ["all", 0, *first_gpus], "Choose GPUs with CUDA_VISIBLE_DEVICES, and write all here.")
     for key, value in (("main_training_function", "main"), ("rdzv_backend", "static"), ("same_network", True)):
         if file.left.get(key) == value:
             file.take(key)
@@ -46,14 +47,12 @@ def read(file: Part) -> None:
 
 
 def _deepspeed(section: Part) -> None:
-    stage = deepspeed_json.read_stage(section, "zero_stage")
+    deepspeed_json.read_stage(section, "zero_stage")
     section.copy(gradient_accumulation_steps=ACCUMULATION, gradient_clipping="train.max_grad_norm")
     section.choose("offload_optimizer_device", "train.deepspeed.offload", deepspeed_json.OFFLOAD)
     if name := section.take("deepspeed_config_file"):
         deepspeed_json.read(section.findings.open(f"{section.place}deepspeed_config_file", str(name)))
-    if stage == 3:
-        section.choose("offload_param_device", "train.deepspeed.offload_parameters", deepspeed_json.OFFLOAD)
-    section.inert("it belongs to stage 3", "offload_param_device")
+    section.choose("offload_param_device", "train.deepspeed.offload_parameters", deepspeed_json.OFFLOAD)
     section.inert("a model is loaded sharded at stage 3, and at no other", "zero3_init_flag")
     section.inert("the export is always gathered", "zero3_save_16bit_model")
     section.inert("`tuneloop join` starts the other machines", "deepspeed_multinode_launcher", "deepspeed_hostfile")

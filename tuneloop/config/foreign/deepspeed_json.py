@@ -1,15 +1,18 @@
 """A deepspeed.json. Its optimiser and schedule become params, since the loop is ours under every strategy."""
 
+from typing import Any
+
 from tuneloop.config.foreign.findings import ACCUMULATION, Part
 
 OFFLOAD = {"cpu": True, "none": False}
+DTYPES, DTYPE_MEND = ("fp32", "bf16", "fp16"), "Use fp32, bf16 or fp16."
 SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 LOSS_SCALING = (
     "loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis", "consecutive_hysteresis", "min_loss_scale",
 )  # fmt: skip
 TUNING = (
     "allgather_partitions", "allgather_bucket_size", "overlap_comm", "reduce_scatter", "reduce_bucket_size",
-    "contiguous_gradients", "round_robin_gradients",
+    "contiguous_gradients", "round_robin_gradients", "ignore_unused_parameters",
 )  # fmt: skip
 STAGE_3_TUNING = (
     "sub_group_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold",
@@ -32,9 +35,21 @@ def read(file: Part) -> None:
     )
     _precision(file)
     _optimizer(file.section("optimizer"))
+    if "scheduler" not in file.left and "train.learning_rate" in file.findings.wishes:
+        # DeepSpeed holds such a rate from the first step to the last.
+        file.wish("optimizer", "train.lr_schedule", "constant")
+        file.wish("optimizer", "train.warmup", 0)
     _scheduler(file.section("scheduler"))
+    if "zero_optimization" not in file.left and "train.deepspeed.stage" not in file.findings.wishes:
+        file.left["zero_optimization"] = {"stage": 0}
     _zero(file.section("zero_optimization"))
-    file.findings.tuning.update(file.passed("communication_data_type"))
+    if dtype := file.require("communication_data_type", DTYPES, DTYPE_MEND):
+        file.findings.tuning["communication_data_type"] = dtype
+    types = file.section("data_types")
+    if dtype := types.require("grad_accum_dtype", DTYPES, DTYPE_MEND):
+        file.findings.tuning["data_types"] = {"grad_accum_dtype": dtype}
+    types.finish()
+    file.inert("it belongs to NVMe offload", "aio")
     file.inert("tuneloop does the logging (see train.report_to)", *LOGGING)
     file.inert("the optimiser is AdamW", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer")
     file.inert("use train.gradient_checkpointing", "activation_checkpointing")
@@ -80,6 +95,8 @@ def _scheduler(scheduler: Part) -> None:
         # DeepSpeed's warm-up is logarithmic unless it is told otherwise.
         params.wish("warmup_type", "train.warmup_shape", params.take("warmup_type", "log"))
         params.copy(warmup_max_lr="train.learning_rate", warmup_num_steps="train.warmup", total_num_steps="train.steps")
+        if params.left.get("cos_min_ratio") == 0.0001:
+            params.inert("the cosine ends at zero", "cos_min_ratio")
         for key in ("warmup_min_lr", "warmup_min_ratio", "cos_min_ratio"):
             params.require(key, [0], "Schedules start from and end at zero: set it to 0.")
         params.require("last_batch_iteration", [-1], "A run resumes by itself: remove it.")
@@ -114,11 +131,9 @@ def _zero(zero: Part) -> None:
     zero.findings.tuning["zero_optimization"] = tuning
 
 
-def read_stage(part: Part, key: str) -> int | None:
+def read_stage(part: Part, key: str) -> Any:
     if part.left.get(key) == 0:
-        part.wish(
-            key, "train.deepspeed.stage", part.take(key), "stage 0 shards nothing. Use 1, 2 or 3, or the ddp strategy."
+        part.findings.notes.append(
+            f"{part.place}{key}: without ZeRO, stage 1 is used, for the same result in less memory."
         )
-        return None
-    stage: int | None = part.choose(key, "train.deepspeed.stage", {1: 1, 2: 2, 3: 3})
-    return stage
+    return part.choose(key, "train.deepspeed.stage", {0: 1, 1: 1, 2: 2, 3: 3})

@@ -1,5 +1,6 @@
 """What a foreign file asks for."""
 
+import difflib
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -8,13 +9,14 @@ from typing import Any, NamedTuple
 
 from tuneloop.cache.digests import digest
 from tuneloop.config import yaml
-from tuneloop.errors import ParamsError, suggest
+from tuneloop.errors import ParamsError
 from tuneloop.project import Project
 
 ACCUMULATION, WORLD_SIZE = "accumulation", "world_size"
 """These are no params of ours, but others follow from them."""
 STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]|\\.)*")|//.*|/\*(?s:.*?)\*/')
 OFF: tuple[Any, ...] = (None, False, "no", "NO", "none", "", [], {})
+NEUTRAL_AT_ONE = ("_size", "_factor", "ratio")
 
 
 class Wish(NamedTuple):
@@ -83,30 +85,39 @@ class Part:
             return None
         meaning = meanings.get(value) if isinstance(value, str | int) else None
         allowed = ", ".join(str(option) for option in meanings if option is not False or True in meanings)
-        refusal = f"{value!r} is not supported. Use one of {allowed}; or set {param} in params.yaml."
+        instead = f"; or set {param} in params.yaml" if param.count(".") == 1 else ""
+        refusal = f"{value!r} is not supported. Use one of {allowed}{instead}."
         self.wish(key, param, value if meaning is None else meaning, refusal if meaning is None else None)
         return meaning
 
-    def require(self, key: str, allowed: Collection[Any], mend: str) -> None:
+    def require(self, key: str, allowed: Collection[Any], mend: str) -> Any:
         if (value := self.take(key)) is not None and value not in allowed:
             raise ParamsError(f"{self.place}{key}: {value!r} cannot be honoured. {mend}")
+        return value
 
     def inert(self, why: str, *keys: str) -> None:
         for key in keys:
-            if not _off(self.take(key)):
+            if not _off(key, self.take(key)):
                 self.findings.notes.append(f"{self.place}{key} has no effect: {why}.")
 
     def passed(self, *keys: str) -> Iterator[tuple[str, Any]]:
-        return ((key, value) for key in keys if (value := self.take(key)) is not None)
+        """Numbers and switches that are handed on as they are."""
+        for key in keys:
+            if isinstance(value := self.take(key), int | float):
+                yield key, value
+            elif value is not None:
+                raise ParamsError(f"{self.place}{key}: expected a number, true or false, not {value!r}.")
 
     def finish(self) -> None:
         """A key that nothing dealt with is harmless only if it is switched off."""
         for key, value in self.left.items():
-            if not _off(value):
-                nearest = suggest(key, self.known)
-                mend = nearest if nearest.startswith("Did") else "Remove it."
+            if not _off(key, value):
+                nearest = difflib.get_close_matches(key, self.known, n=1, cutoff=0.85)
+                mend = f"Did you mean {nearest[0]!r}?" if nearest else "Remove it."
                 raise ParamsError(f"{self.place}{key}: tuneloop cannot honour this setting. {mend}")
 
 
-def _off(value: Any) -> bool:
-    return value in OFF or (isinstance(value, Mapping) and value.get("enabled") is False)
+def _off(key: str, value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return value.get("enabled") in (False, "auto") or all(_off(str(k), v) for k, v in value.items())
+    return value in OFF or (value == 1 and key.endswith(NEUTRAL_AT_ONE))

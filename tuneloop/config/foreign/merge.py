@@ -28,6 +28,10 @@ def merge(pipeline: Any, root: Path) -> Findings:
         each, spare = divmod(_count(world_size), _launch(pipeline, "nodes"))
         refusal = "it must be a multiple of the number of machines." if spare else None
         _grant(pipeline, findings, "launch.processes", Wish(each, world_size.origin, refusal))
+    offload = findings.wishes.get("train.deepspeed.offload_parameters")
+    if offload and offload.value and _get(pipeline, "train.deepspeed.stage") != 3:
+        _set(pipeline, "train.deepspeed.offload_parameters", False)
+        findings.notes.append(f"{offload.origin} has no effect: it belongs to stage 3.")
     _settle_batch(pipeline, findings, accumulation)
     _settle_strategy(pipeline, findings)
     return findings

@@ -8,6 +8,7 @@ from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.utils import safe_get_full_fp32_param
 from filelock import FileLock
@@ -27,6 +28,8 @@ BUCKET = 50_000_000
 class DeepSpeed(Strategy):
     def wrap(self, objective: Objective) -> None:
         config, partitioned = self.config(), self.job.train.deepspeed.stage == 3
+        if self.dtype not in get_accelerator().supported_dtypes():
+            raise ParamsError(f"train.precision: DeepSpeed cannot use {self.precision} on this device. Use auto.")
         self._join()
         if partitioned:
             self.refuse_layer_drop()
