@@ -13,6 +13,7 @@ from tuneloop.config.foreign.findings import Findings
 from tuneloop.config.foreign.merge import merge
 from tuneloop.config.problems import Problem, explain
 from tuneloop.config.schema import Pipeline
+from tuneloop.config.sections import writable
 from tuneloop.errors import ParamsError, suggest
 
 NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,62}")
@@ -90,12 +91,7 @@ def _override(pipeline: Any, override: str) -> tuple[str, ...]:
     if keys[0] == "pipelines":
         raise ParamsError(f"-S {override}: paths start inside the pipeline, as in -S train.steps=5.")
     value = yaml.parse(text, f"-S {override}")
-    section = pipeline
-    for key in keys[:-1]:
-        if isinstance(section, dict):
-            # A copy, since a YAML alias may share this section with another.
-            section[key] = section = copy.copy(section.get(key)) or {}
-    if not isinstance(section, dict):
+    if (section := writable(pipeline, keys[:-1])) is None:
         raise ParamsError(f"-S {override}: {'.'.join(keys[:-1])} is a value, and has no keys.")
     section[keys[-1]] = value
     if keys in RIVALS and value is not None:

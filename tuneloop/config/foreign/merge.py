@@ -1,6 +1,5 @@
 """Files beat our defaults, and explicit params beat files."""
 
-import copy
 import math
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from tuneloop.config.foreign import accelerate_yaml, deepspeed_json
 from tuneloop.config.foreign.findings import ACCUMULATION, WORLD_SIZE, Findings, Wish
 from tuneloop.config.schema import LaunchParams
+from tuneloop.config.sections import writable
 from tuneloop.errors import ParamsError
 
 RIVALS = {"train.steps": "train.epochs"}
@@ -94,10 +94,7 @@ def _get(section: Any, param: str) -> Any:
     return section
 
 
-def _set(section: Any, param: str, value: Any) -> None:
+def _set(pipeline: Any, param: str, value: Any) -> None:
     *path, last = param.split(".")
-    for key in path:
-        if isinstance(section, dict):
-            section[key] = section = copy.copy(section.get(key)) or {}
-    if isinstance(section, dict):
+    if (section := writable(pipeline, path)) is not None:
         section[last] = value
