@@ -9,6 +9,10 @@ stages:
           persist: true
       - data/ticket_replies.jsonl:
           persist: true
+      - data/ticket_preferences.jsonl:
+          persist: true
+      - data/review_openings.jsonl:
+          persist: true
   tuneloop-check:
     cmd: tuneloop sync --check
     deps:
@@ -201,4 +205,64 @@ stages:
     cmd: tuneloop sync --check
     outs:
       - .tuneloop/linked:
+          cache: false
+  ppo-prepare:
+    cmd: tuneloop stage prepare ppo
+    deps:
+      - artifacts/tuneloop.json
+      - ${pipelines.ppo.data.train}
+    params:
+      - pipelines.ppo.recipe
+      - pipelines.ppo.model
+      - pipelines.ppo.data
+    outs:
+      - artifacts/ppo/data
+      - artifacts/ppo/manifests/prepare.json
+  ppo-train:
+    cmd: tuneloop stage train ppo
+    deps:
+      - artifacts/tuneloop.json
+      - artifacts/ppo/data/train.arrow
+      - artifacts/ppo/data/validation.arrow
+      - artifacts/ppo/data/tuneloop.json
+      - artifacts/ppo/data/trained_on.keys
+    params:
+      - pipelines.ppo.model
+      - pipelines.ppo.reward
+      - pipelines.ppo.ppo
+      - pipelines.ppo.train
+    outs:
+      - artifacts/ppo/model
+      - artifacts/ppo/training.json
+      - artifacts/ppo/manifests/train.json
+    plots:
+      - artifacts/ppo/steps.csv:
+          x: step
+          y: loss
+  ppo-evaluate:
+    cmd: tuneloop stage evaluate ppo
+    deps:
+      - artifacts/tuneloop.json
+      - artifacts/ppo/model
+      - artifacts/ppo/data/test.jsonl
+    params:
+      - pipelines.ppo.data
+      - pipelines.ppo.reward
+      - pipelines.ppo.ppo
+    outs:
+      - artifacts/ppo/predictions.jsonl
+      - artifacts/ppo/manifests/evaluate.json
+    metrics:
+      - artifacts/ppo/metrics.json
+  ppo-register:
+    cmd: tuneloop stage register ppo
+    deps:
+      - artifacts/tuneloop.json
+      - artifacts/ppo/model
+      - artifacts/ppo/predictions.jsonl
+      - artifacts/ppo/manifests/evaluate.json
+    outs:
+      - artifacts/ppo/verdict.json:
+          cache: false
+      - artifacts/ppo/report.html:
           cache: false

@@ -7,24 +7,30 @@ DATA is a folder of the data sets that docs/benchmarks.md lists. The exit status
 
 import argparse
 import json
+import math
+import operator
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tuneloop.config import yaml
 
+SMOL, LORA = "HuggingFaceTB/SmolLM2-135M", {"r": 16, "alpha": 32}
+COMPARISONS = {"≥": operator.ge, "≤": operator.le}
+
 
 @dataclass(frozen=True)
 class Case:
     pipeline: Callable[[Path, Path], dict[str, Any]]
-    """From the data folder and the project's folder."""
-    metric: str
-    target: float
+    """From the data folder and the project's folder. A chain gives several, under `pipelines`."""
+    targets: Sequence[str]
+    """Such as `kl ≤ 10`. In a chain, `reward.accuracy ≥ 80`."""
+    verdict: str = "promoted"
 
 
 def only(folder: Path, pattern: str) -> Path:
@@ -50,7 +56,7 @@ def scitldr(data: Path, project: Path) -> dict[str, Any]:
 def instructions(data: Path, project: Path) -> dict[str, Any]:
     return {
         "recipe": "sft",
-        "model": {"name": "HuggingFaceTB/SmolLM2-135M"},
+        "model": {"name": SMOL},
         "data": {"train": str(only(data / "instructions", "*.json")), "max_length": 224},
         "train": {"steps": 40, "batch_size": 8},
         "evaluate": {"max_new_tokens": 96},
@@ -69,7 +75,7 @@ def wikigold(data: Path, project: Path) -> dict[str, Any]:
         (project / name).write_text("\n\n".join(part), encoding="utf-8")
     return {
         "recipe": "ner",
-        "model": {"name": "HuggingFaceTB/SmolLM2-135M", "lora": {"r": 16, "alpha": 32}},
+        "model": {"name": SMOL, "lora": LORA},
         "data": {"train": "train.conll", "test": "test.conll", "max_length": 160, "max_target_length": 96},
         "train": {"epochs": 2, "batch_size": 8, "learning_rate": 8e-4, "deepspeed": {"stage": 2}},
         "launch": {"processes": 2},
@@ -77,42 +83,101 @@ def wikigold(data: Path, project: Path) -> dict[str, Any]:
     }
 
 
+def imdb(data: Path, project: Path) -> dict[str, Any]:
+    files = {split: str(only(data / "imdb", f"{split}.tsv")) for split in ("train", "test")}
+    return {
+        "recipe": "ppo",
+        "model": {"name": "distilbert/distilgpt2", "lora": LORA},
+        "data": {**files, "prompt_length": 5, "validation_limit": 32},
+        "reward": {"model": "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "label": "POSITIVE"},
+        "ppo": {"response_length": 12, "passes": 2, "minibatch_size": 16},
+        "train": {"steps": 30, "batch_size": 64, "learning_rate": 3e-4},
+        "launch": {"micro_batch_size": 16},
+    }
+
+
+def imdb_no_penalty(data: Path, project: Path) -> dict[str, Any]:
+    """With nothing to hold it back, and a high rate so that it collapses soon."""
+    pipeline = imdb(data, project)
+    return pipeline | {
+        "ppo": pipeline["ppo"] | {"beta": 0},
+        "train": {"steps": 24, "batch_size": 32, "learning_rate": 1e-3, "validation_steps": 24},
+    }
+
+
+def _on_preferences(data: Path, recipe: str, model: str, **sections: Any) -> dict[str, Any]:
+    rows = {"train": str(only(data / "preferences", "*.json")), "template": "plain", "validation_limit": 16}
+    return {"recipe": recipe, "model": {"name": model, "lora": LORA}, "data": rows, **sections}
+
+
+def preferences_dpo(data: Path, project: Path) -> dict[str, Any]:
+    return _on_preferences(data, "dpo", SMOL, train={"steps": 30}, evaluate={"max_new_tokens": 16})
+
+
+def preferences_chain(data: Path, project: Path) -> dict[str, Any]:
+    taught = "models:/sft@champion"
+    policy = {
+        "reward": {"model": "models:/reward@champion"},
+        "ppo": {"response_length": 16, "passes": 2},
+        "train": {"steps": 10, "batch_size": 32, "validation_steps": 5},
+    }
+    return {
+        "pipelines": {
+            "ppo": _on_preferences(data, "ppo", taught, **policy),
+            "reward": _on_preferences(data, "reward", taught, train={"steps": 40}),
+            "sft": _on_preferences(data, "sft", SMOL, train={"steps": 20}, evaluate={"max_new_tokens": 16}),
+        }
+    }
+
+
 CASES = {
-    "scitldr": Case(scitldr, "rougeL", 36.5),
-    "instructions": Case(instructions, "stop_rate", 90),
-    "instructions-fsdp": Case(instructions_fsdp, "stop_rate", 90),
-    "wikigold": Case(wikigold, "f1", 60),
+    "scitldr": Case(scitldr, ["rougeL ≥ 36.5"]),
+    "instructions": Case(instructions, ["stop_rate ≥ 90"]),
+    "instructions-fsdp": Case(instructions_fsdp, ["stop_rate ≥ 90"]),
+    "wikigold": Case(wikigold, ["f1 ≥ 60"]),
+    "imdb": Case(imdb, ["positive_rate ≥ 85", "kl ≤ 10"]),
+    "imdb-no-penalty": Case(imdb_no_penalty, ["positive_rate ≥ 85"], verdict="rejected"),
+    "preferences-dpo": Case(preferences_dpo, ["accuracy ≥ 80"]),
+    "preferences-chain": Case(preferences_chain, ["reward.accuracy ≥ 80"]),
 }
 
 
-def measure(name: str, data: Path) -> bool:
-    case = CASES[name]
-    with tempfile.TemporaryDirectory() as scratch:
-        project = Path(scratch)
-        (project / "params.yaml").write_text(yaml.dump({"pipelines": {name: case.pipeline(data, project)}}))
-        began, command = time.monotonic(), [sys.executable, "-m", "tuneloop", "run", "--json"]
-        result = json.loads(subprocess.run(command, cwd=project, stdout=subprocess.PIPE, check=True).stdout)[name]
-    met = result["promoted"] and result["metrics"][case.metric] >= case.target
-    changes = ", ".join(
-        f"{metric} {result['baseline'][metric]:.4g} → {result['metrics'][metric]:.4g}"
-        for metric in dict.fromkeys([result["metric"], case.metric])
+def measure(name: str, data: Path, project: Path) -> bool:
+    case, written = CASES[name], CASES[name].pipeline(data, project)
+    (project / "params.yaml").write_text(
+        yaml.dump(written if "pipelines" in written else {"pipelines": {name: written}})
     )
-    print(
-        f"{name}: {changes} on {result['examples']} examples, {result['verdict']}, {time.monotonic() - began:.0f} s; "
-        f"the target of {case.metric} ≥ {case.target} is {'met' if met else 'MISSED'}",
-        flush=True,
-    )
-    return bool(met)
+    began, command = time.monotonic(), [sys.executable, "-m", "tuneloop", "run", "--json"]
+    results = json.loads(subprocess.run(command, cwd=project, stdout=subprocess.PIPE, check=True).stdout)
+    print(f"{name}, in {time.monotonic() - began:.0f} s")
+    for pipeline, result in results.items():
+        scores = (f"{key} {result['baseline'][key]:.4g} → {value:.4g}" for key, value in result["metrics"].items())
+        print(f"  {pipeline}: {', '.join(scores)}\n  {result.get('verdict', 'skipped')}: {result['reason']}")
+    met = {
+        f"every verdict is {case.verdict}": all(result.get("verdict") == case.verdict for result in results.values())
+    }
+    for target in case.targets:
+        subject, sign, bound = target.split()
+        pipeline, _, metric = subject.rpartition(".")
+        met[target] = COMPARISONS[sign](results[pipeline or name]["metrics"].get(metric, math.nan), float(bound))
+    for target, reached in met.items():
+        print(f"  {target}: {'met' if reached else 'MISSED'}", flush=True)
+    return all(met.values())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(CASES)}")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="leave each case's project, and its report, here")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(unknown)}")
-    results = [measure(name, arguments.data.resolve()) for name in arguments.cases or CASES]
+    results = []
+    for name in arguments.cases or CASES:
+        with tempfile.TemporaryDirectory() as scratch:
+            (project := Path(arguments.keep or scratch, name)).mkdir(parents=True)
+            results.append(measure(name, arguments.data.resolve(), project))
     sys.exit(not all(results))
 
 

@@ -13,6 +13,7 @@ from tuneloop.stages import evaluate as evaluating
 from tuneloop.stages import prepare as preparing
 from tuneloop.stages import register as registering
 from tuneloop.stages import train as training
+from tuneloop.stages import upstream
 from tuneloop.stages.announce import announce, announce_notes
 from tuneloop.stages.result import Result
 from tuneloop.stages.run import PipelineRun
@@ -24,7 +25,9 @@ log = logging.getLogger(__name__)
 
 @task(**RETRIED, **UNCACHED)
 def resolve(project: Project, name: str, overrides: Sequence[str], force: bool, promote: bool) -> PipelineRun:
-    return announce_notes(PipelineRun(project, name, overrides, force, promote))
+    run = announce_notes(PipelineRun(project, name, overrides, force, promote))
+    upstream.record(run)
+    return run
 
 
 def prepare(run: PipelineRun) -> Output:

@@ -5,10 +5,14 @@ import pytest
 
 from tuneloop.config.schema import GateParams
 from tuneloop.evaluation import statistics
-from tuneloop.evaluation.gate import decide
+from tuneloop.evaluation.gate import decide as decide_on
 from tuneloop.evaluation.job import Prediction, Score
 
 NOISE = np.random.default_rng(0).normal(size=40)
+
+
+def decide(candidate, baseline, gate):
+    return decide_on(candidate, baseline, gate, {"rougeL": "higher", "loss": "lower", "stop_rate": "higher"})
 
 
 def rows(values, metric="rougeL", **fields):
@@ -83,3 +87,34 @@ def test_too_few_fair_and_distinct_examples_leave_it_undecided(count, fields, re
     decision = decide(rows(NOISE[:count] + 9, **fields), rows(NOISE[:count], **fields), GateParams(metric="rougeL"))
     assert decision.outcome == "undecided"
     assert f"Too few examples to decide{reason}" in decision.reason
+
+
+@pytest.mark.parametrize(
+    ("guard", "before", "breach"),
+    [
+        ({"min_change": -10}, 90, None),
+        ({"min_change": -9}, 90, "stop_rate is 80, below its guard of 81 (min_change -9 on the baseline's 90)."),
+        ({"max_change": 0}, 80, None),
+        ({"max_change": 5}, 70, "stop_rate is 80, above its guard of 75"),
+        ({"min_ratio": 0.8}, 100, None),
+        ({"min_ratio": 0.9}, 100, "stop_rate is 80, below its guard of 90"),
+        ({"max_ratio": 1.5}, 50, "stop_rate is 80, above its guard of 75"),
+        ({"max_ratio": 1.5}, -50, "stop_rate is 80, above its guard of -25"),
+    ],
+)
+def test_a_guard_may_hold_the_candidate_against_the_baseline(guard, before, breach):
+    baseline = rows(NOISE)
+    for row in baseline:
+        row.scores["stop_rate"] = Score(before)
+    decision = decide(rows(NOISE + 1), baseline, GateParams(metric="rougeL", guards={"stop_rate": guard}))
+    assert decision.outcome == ("rejected" if breach else "passed")
+    assert decision.reason.startswith(breach or "rougeL went")
+
+
+@pytest.mark.parametrize("guards", [{"loss": {"max": 1}}, {"stop_rate": {"min_change": 0}}])
+def test_a_guard_without_scores_lets_nothing_through(guards):
+    baseline = rows(NOISE)
+    for row in baseline:
+        del row.scores["stop_rate"]
+    decision = decide(rows(NOISE + 1), baseline, GateParams(metric="rougeL", guards=guards))
+    assert (decision.outcome, "cannot be checked" in decision.reason) == ("undecided", True)

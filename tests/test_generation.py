@@ -27,13 +27,13 @@ def test_ragged_outputs_say_whether_they_stopped():
         model.network.lm_head.weight[EOS] *= 4
     answers = model.generate(INPUTS, Decoding(max_new_tokens=4))
     assert {answer.stopped for answer in answers} == {True, False}
-    assert all(answer.tokens == 4 for answer in answers if not answer.stopped)
+    assert all(len(answer.ids) == 4 for answer in answers if not answer.stopped)
     assert not any("</s>" in answer.text for answer in answers)
 
 
 def test_generation_ends_at_the_models_last_position():
     model = generator("gpt2", n_positions=12)
-    assert model.generate(["a"], Decoding(max_new_tokens=50))[0].tokens == 9
+    assert len(model.generate(["a"], Decoding(max_new_tokens=50))[0].ids) == 9
     with pytest.raises(ValueError, match="the model holds 12"):
         model.generate(["word " * 20], Decoding())
 

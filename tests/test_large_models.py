@@ -14,7 +14,7 @@ from tests.support.models import network, tokenizer
 from tuneloop import needs
 from tuneloop.cli import main
 from tuneloop.errors import ParamsError
-from tuneloop.evaluation import worker
+from tuneloop.evaluation.examiners import exam
 from tuneloop.stages.run import PipelineRun
 from tuneloop.stages.train import job_for
 from tuneloop.training import models
@@ -117,7 +117,7 @@ def test_a_model_that_is_spread_over_places_scores_the_same(lab, monkeypatch, tm
     together = lab.lines("predictions.jsonl")
     places = {"model.embed_tokens": "cpu", "model.layers.0": "cpu", "model.rotary_emb": "cpu"}
     places |= dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], "disk")
-    monkeypatch.setattr(worker, "placement", lambda *_: {"device_map": places, "offload_folder": tmp_path / "offload"})
+    monkeypatch.setattr(exam, "placement", lambda *_: {"device_map": places, "offload_folder": tmp_path / "offload"})
     lab.until("evaluate", force=True)
     assert lab.lines("predictions.jsonl") == together
 

@@ -135,7 +135,7 @@ def test_the_gate_resamples_the_corpus_score_and_not_a_mean_of_rows():
     many = "\n".join(f"e{n}_X" for n in range(20))
     candidate = scored([(many, many)] * 20 + [("none", "a_X")] * 40)
     baseline = scored([("none", many)] * 20 + [("a_X", "a_X")] * 40)
-    decision = decide(candidate, baseline, GateParams(metric="f1"))
+    decision = decide(candidate, baseline, GateParams(metric="f1"), {"f1": "higher"})
     assert decision.outcome == "passed"
     assert decision.comparisons["f1"].gain == pytest.approx(100 * (800 / 840 - 80 / 480))
 
@@ -155,7 +155,7 @@ def test_a_tokenizer_with_no_new_line_still_separates_entities(ner):
     ner.prepare("model.name=google/flan-t5-small")
     prompter = Prompter(Spec.read(ner.artifacts / "data"), AutoTokenizer.from_pretrained("google/flan-t5-small"))
     [example] = Examples(ner.artifacts / "data/train.arrow").take([0])
-    answer = read(prompter.response(example.labels), "none")
+    answer = read(prompter.generation(example.labels).text, "none")
     assert (len(answer.entities) > 1, answer.unparsed) == (True, [])
 
 

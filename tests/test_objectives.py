@@ -34,7 +34,7 @@ def test_loss_and_gradients_equal_the_plain_ones(kind, checkpointing):
             for e in batch
         ]
     )
-    losses = objective(batch)
+    losses = objective.losses(batch)
     expected.sum().backward()
     losses.sum().backward()
     torch.testing.assert_close(losses, expected, rtol=1e-5, atol=1e-5)
@@ -46,9 +46,9 @@ def test_nothing_is_computed_for_padding_and_logits_only_for_targets():
     model, rows = network("llama"), {}
     for name, layer in (("body", model.model.layers[0].mlp), ("head", model.lm_head)):
         layer.register_forward_hook(lambda _, __, out, name=name: rows.update({name: out.shape[:-1].numel()}))
-    CausalObjective(model)(list(examples(False)))
+    CausalObjective(model).losses(list(examples(False)))
     assert rows == {"body": 30 + 34 - 4, "head": 34}
 
 
 def test_padding_is_announced():
-    assert "gpt_neo" in CausalObjective(network("gpt_neo")).note
+    assert "gpt_neo" in CausalObjective(network("gpt_neo")).notes[0]

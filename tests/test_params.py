@@ -92,15 +92,17 @@ def test_a_name_is_safe_in_paths_and_commands(name):
 @pytest.mark.parametrize("preset", presets.names())
 def test_a_written_preset_reads_back_and_its_comments_hold_the_defaults(preset):
     comment, written = presets.load(preset)
-    text = params_file.render("demo", written, comment)
-    read = Params(text).pipeline("demo")
-    assert read.model.name == written["model"]["name"]
-    assert Params(re.sub(r"(?m)^( +)# (?!lora)", r"\1", text)).pipeline("demo").model_dump() == read.model_dump()
+    text = params_file.render(written, comment)
+    uncommented = Params(re.sub(r"(?m)^( +)# (?!lora)", r"\1", text))
+    for name, pipeline in written.items():
+        read = Params(text).pipeline(name)
+        assert read.model.name == pipeline["model"]["name"]
+        assert uncommented.pipeline(name).model_dump() == read.model_dump()
 
 
-@pytest.mark.parametrize("value", ["true", "null", "1e3", "a: b # c", "données/日本語.jsonl", "it's"])
+@pytest.mark.parametrize("value", ["true", "null", "1e3", "a: b # c", "données/日本語.jsonl", "it's", "a:", "a:b"])
 def test_init_keeps_text_as_text(value):
-    text = params_file.render("demo", {"recipe": "sft", "model": {"name": "m"}, "data": {"train": value}})
+    text = params_file.render({"demo": {"recipe": "sft", "model": {"name": "m"}, "data": {"train": value}}})
     assert Params(text).pipeline("demo").data.train == value
 
 
@@ -108,8 +110,8 @@ def test_init_keeps_text_as_text(value):
     ("kind", "override", "message"),
     [
         ("t5", "train.precision=fp16", "overflow in fp16"),
-        ("t5", "recipe=sft", "an encoder-decoder. Use seq2seq"),
-        ("llama", "recipe=seq2seq", "Use sft"),
+        ("t5", "recipe=sft", "an encoder-decoder. Use .*seq2seq"),
+        ("llama", "recipe=seq2seq", "Use .*sft"),
         ("gpt2", "data.max_length=300", "only 256 positions"),
         ("llama", "model.config.hiden_size=1", "Did you mean 'hidden_size'"),
         ("llama", "model.config.max_position_embeddings=abc", "expected a value like 512"),
@@ -133,4 +135,4 @@ def test_this_repositorys_dvc_yaml_follows_its_params():
 
 def test_the_manual_shows_every_key_as_init_writes_it():
     minimal = {"recipe": "sft", "model": {"name": "OWNER/MODEL"}, "data": {"train": "data/rows.jsonl"}}
-    assert params_file.render("NAME", minimal) in (REPOSITORY / "docs/params.md").read_text()
+    assert params_file.render({"NAME": minimal}) in (REPOSITORY / "docs/params.md").read_text()

@@ -20,6 +20,8 @@ class Pretrained(BaseModel):
     commit: str | None = None
     overrides: dict[str, Any] = {}
     trust_remote_code: bool = False
+    key: str = "model.name"
+    """The param that names it."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -27,6 +29,8 @@ class Pretrained(BaseModel):
 
 
 class Base(Pretrained):
+    name: str
+    """As in the params, but with a version in place of an alias."""
     revision: str
     """The Hub commit, or the hash of a folder's files."""
 
@@ -41,6 +45,10 @@ class Base(Pretrained):
         return bool(self.config.get("is_encoder_decoder"))
 
     @property
+    def classifies(self) -> bool:
+        return any(name.endswith("ForSequenceClassification") for name in self.config.get("architectures") or ())
+
+    @property
     def overflows_in_fp16(self) -> bool:
         return "t5" in self.config.get("model_type", "")
 
@@ -52,29 +60,33 @@ class Base(Pretrained):
         )
 
 
-def resolve(project: Project, params: ModelParams) -> Base:
-    folder = project.path(params.name)
+def resolve(project: Project, params: ModelParams, named_by: str = "model.name", copy: Path | None = None) -> Base:
+    """`copy` is the folder that holds a registered model."""
+    folder, section = copy or project.path(params.name), named_by.rpartition(".")[0]
     if folder.is_dir():
         location, commit, config_file = str(folder), None, folder / "config.json"
         if not config_file.is_file():
-            raise ParamsError(f"model.name: {folder} has no config.json. Name a `save_pretrained` folder.")
+            raise ParamsError(f"{named_by}: {folder} has no config.json. Name a `save_pretrained` folder.")
         if params.revision:
-            raise ParamsError(f"model.revision applies to Hub models, and {params.name} is a folder.")
+            raise ParamsError(f"{section}.revision applies to Hub models, and {params.name} is not one.")
         files = sorted(file for file in folder.iterdir() if file.is_file() and file.name[0] != ".")
         checksums = Checksums(project.state).of(files)
         revision = digest(dict(zip((file.name for file in files), checksums, strict=True)))
     else:
-        commit, config_file = hub.model_config(params.name, params.revision)
+        commit, config_file = hub.model_config(named_by, params.name, params.revision)
         location, revision = params.name, commit
-    config = _read_config(config_file)
+    config = _read_config(named_by, config_file)
     if "quantization_config" in config:
-        raise ParamsError(f"model.name: {params.name} is stored quantised. Name its original, and set model.quantize.")
+        mend = ", and set model.quantize" if section == "model" else ""
+        raise ParamsError(f"{named_by}: {params.name} is stored quantised. Name its original{mend}.")
     for key in params.config:
         if key not in config:
             raise ParamsError(f"model.config.{key}: the model's config.json has no such key. {suggest(key, config)}")
         if not _same_kind(params.config[key], config[key]):
             raise ParamsError(f"model.config.{key}: expected a value like {config[key]!r}, not {params.config[key]!r}.")
     return Base(
+        name=params.name,
+        key=named_by,
         location=location,
         commit=commit,
         overrides={key: float(v) if type(config[key]) is float else v for key, v in params.config.items()},
@@ -88,8 +100,8 @@ def _same_kind(value: Any, original: Any) -> bool:
     return original is None or type(value) is type(original) or (type(value), type(original)) == (int, float)
 
 
-def _read_config(file: Path) -> dict[str, Any]:
+def _read_config(key: str, file: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(file.read_bytes()))
     except ValueError as error:
-        raise ParamsError(f"model.name: {file} is not valid JSON ({error}). Save the model again.") from error
+        raise ParamsError(f"{key}: {file} is not valid JSON ({error}). Save the model again.") from error

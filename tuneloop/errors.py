@@ -26,6 +26,14 @@ class DataError(InputError):
     """Data that is missing, unreadable or unusable."""
 
 
+class NoSuchVersion(InputError):
+    """The registry has no such version or alias of the model `name`."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
+
+
 class RunError(TuneloopError):
     """Work failed, and would fail the same way again."""
 

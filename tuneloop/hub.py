@@ -15,13 +15,13 @@ COMMIT = re.compile(r"[0-9a-f]{40}")
 TIMEOUT_SECONDS = 30
 
 
-def model_config(name: str, revision: str | None) -> tuple[str, Path]:
+def model_config(key: str, name: str, revision: str | None) -> tuple[str, Path]:
     """The model's commit, and its config.json at that commit."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
     if not REPO_ID.fullmatch(name):
-        raise ParamsError(f"model.name: {name!r} is neither a folder nor a Hub id.")
-    missing = ParamsError(f"model.name: {name!r} is neither a folder nor a Hub model that you can read.")
+        raise ParamsError(f"{key}: {name!r} is neither a folder nor a Hub id.")
+    missing = ParamsError(f"{key}: {name!r} is neither a folder nor a Hub model that you can read.")
     try:
         with _asking(missing):
             if not COMMIT.fullmatch(revision or ""):

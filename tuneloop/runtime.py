@@ -1,4 +1,4 @@
-"""Templating and generation, the same for training data, evaluation and serving.
+"""Templating, generation and scoring, the same for training data, evaluation and serving.
 
 This file is copied into every registered version, so it imports nothing from tuneloop.
 """
@@ -6,8 +6,9 @@ This file is copied into every registered version, so it imports nothing from tu
 import hashlib
 import json
 import math
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -16,7 +17,14 @@ from typing import Any
 
 import torch
 from jinja2 import TemplateError
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
+from torch import Tensor
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    GenerationConfig,
+)
 
 SPEC_FILE = "tuneloop.json"
 ROLES = ("system", "instruction", "input", "messages")
@@ -62,6 +70,8 @@ class Spec:
     """What stands for a new line in a response."""
     trust_remote_code: bool = False
     """Whether the model was trained with code of its own, which is then saved beside its weights."""
+    scorer: bool = False
+    """Whether it gives a number for a prompt and a response, rather than text."""
     format: int = 1
 
     @classmethod
@@ -83,19 +93,23 @@ class Decoding:
     """0 picks the likeliest token; above that, tokens are sampled."""
     top_p: float = 1.0
     batch_size: int = 16
+    seed: int | None = None
+    """With one, a prompt's sample is the same each time, whatever shares its batch."""
 
     def __post_init__(self) -> None:
         if min(self.max_new_tokens, self.num_beams, self.batch_size) < 1:
             raise ValueError("max_new_tokens, num_beams and batch_size must each be at least 1.")
         if not (self.temperature >= 0 and 0 < self.top_p <= 1):
             raise ValueError("temperature must be at least 0, and top_p above 0 and at most 1.")
+        if self.temperature and self.num_beams > 1:
+            raise ValueError("Sampled outputs have no beams. Set num_beams to 1, or temperature to 0.")
 
 
 @dataclass(frozen=True)
 class Generation:
     text: str
-    tokens: int
-    """How many were generated, the stop token included."""
+    ids: list[int]
+    """With the stop token, if one came."""
     stopped: bool
 
 
@@ -138,9 +152,26 @@ class Prompter:
     def tokenize(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
 
-    def response(self, ids: list[int]) -> str:
-        text = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return str(text).replace(self.spec.line_break, "\n")
+    def decode(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def generation(self, ids: list[int]) -> Generation:
+        """What was generated, up to its first stop token."""
+        end = next((at for at, token in enumerate(ids) if token in self.stop_ids), None)
+        text = self.decode(ids[:end]).replace(self.spec.line_break, "\n")
+        return Generation(text, ids if end is None else ids[: end + 1], stopped=end is not None)
+
+    def exchange(self, raw: Input | None, response: str, limit: int) -> tuple[list[int], bool]:
+        """The ids that a scorer reads, and whether they were cut to `limit`.
+
+        The prompt gives way first, from its start, until it has only half of the room.
+        """
+        opening = [] if self.conversational and raw is not None else self._frame[0]
+        prompt, answer = self.tokenize(self.text(raw)) if raw is not None else [], self.tokenize(response)
+        room = limit - len(opening) - len(self.closing)
+        kept = min(len(prompt), max(room - len(answer), room // 2))
+        ids = [*opening, *prompt[len(prompt) - kept :], *answer[: room - kept], *self.closing]
+        return ids, len(prompt) + len(answer) > room
 
     def text(self, raw: Input) -> str:
         if self.conversational:
@@ -208,6 +239,18 @@ class Prompter:
         return hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()
 
     @cached_property
+    def closing(self) -> list[int]:
+        """What ends a text that is scored."""
+        return self._frame[1] or [self.end_of_turn]
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before a text, and after it."""
+        ids, bare = self.tokenizer("a").input_ids, self.tokenize("a")
+        start = ids.index(bare[0])
+        return ids[:start], ids[start + len(bare) :]
+
+    @cached_property
     def _bos(self) -> list[int]:
         """What the tokenizer itself would put first."""
         bos = self.tokenizer.bos_token_id
@@ -255,7 +298,9 @@ def _paragraphs(*texts: str) -> str:
     return "\n\n".join(text for text in texts if text)
 
 
-def auto_class(encoder_decoder: bool) -> Any:
+def auto_class(encoder_decoder: bool, scorer: bool = False) -> Any:
+    if scorer:
+        return AutoModelForSequenceClassification
     return AutoModelForSeq2SeqLM if encoder_decoder else AutoModelForCausalLM
 
 
@@ -276,6 +321,128 @@ def generation_config(network: Any, stop_ids: list[int], pad_id: int | None) -> 
     )
 
 
+class Sampler:
+    """Draws each row's next token from the model's own distribution, and leaves `generate` no other choice.
+
+    Each row has random numbers of its own. Searching a cumulative sum is also many times faster than `multinomial`.
+    """
+
+    def __init__(self, prompts: Sequence[list[int]], decoding: Decoding) -> None:
+        self.decoding, seed = decoding, decoding.seed
+        self.sources = [random.Random(None if seed is None else f"{seed} {prompt}") for prompt in prompts]
+
+    def __call__(self, ids: Tensor, logits: Tensor) -> Tensor:
+        """logits: (rows, vocabulary)."""
+        odds, order = (logits / self.decoding.temperature).softmax(-1), None
+        if self.decoding.top_p < 1:
+            odds, order = odds.sort(descending=True)
+            odds = odds.masked_fill(odds.cumsum(-1) - odds >= self.decoding.top_p, 0)
+        bounds = odds.cumsum(-1)
+        draws = bounds.new_tensor([[1 - source.random()] for source in self.sources]) * bounds[:, -1:]
+        drawn = torch.searchsorted(bounds, draws).clamp(max=bounds.shape[1] - 1)
+        return torch.full_like(logits, -math.inf).scatter(1, drawn if order is None else order.gather(1, drawn), 0)
+
+
+@torch.no_grad()
+def continuations(network: Any, prompts: Sequence[list[int]], decoding: Decoding, **options: Any) -> list[list[int]]:
+    """The new tokens of one batch. A row that has stopped is padded."""
+    encoder_decoder, width = network.config.is_encoder_decoder, max(map(len, prompts))
+    ids = torch.full((len(prompts), width), network.generation_config.pad_token_id)
+    mask = torch.zeros_like(ids)
+    for row, prompt in enumerate(prompts):
+        span = slice(len(prompt)) if encoder_decoder else slice(width - len(prompt), width)
+        ids[row, span], mask[row, span] = torch.tensor(prompt), 1
+    # On a strided slice, such as the last position of each row, the head is many times slower.
+    with network.get_output_embeddings().register_forward_pre_hook(lambda _, args: (args[0].contiguous(),)):
+        sequences = network.generate(
+            input_ids=ids.to(network.device),
+            attention_mask=mask.to(network.device),
+            max_new_tokens=decoding.max_new_tokens,
+            num_beams=decoding.num_beams,
+            use_cache=True,
+            do_sample=False,
+            logits_processor=[Sampler(prompts, decoding)] if decoding.temperature else None,
+            **options,
+        )
+    return list(sequences[:, 1 if encoder_decoder else width :].tolist())
+
+
+def class_logits(network: Any, rows: Sequence[list[int]], device: torch.device) -> Tensor:
+    """A classifier's outputs for one batch: (rows, labels).
+
+    A causal one finds a row's end by its pad id, which is often EOS too, or missing. So it is lent an id that ends no
+    row, and reads the last real token.
+    """
+    config, width = network.config.get_text_config(), max(map(len, rows))
+    own, ends = config.pad_token_id, {row[-1] for row in rows}
+    pad = next(token for token in (own, *range(len(rows) + 1)) if token is not None and token not in ends)
+    ids = torch.tensor([[*row, *[pad] * (width - len(row))] for row in rows], device=device)
+    mask = torch.tensor([[at < len(row) for at in range(width)] for row in rows], device=device).long()
+    config.pad_token_id = pad
+    try:
+        return torch.as_tensor(network(input_ids=ids, attention_mask=mask).logits).float()
+    finally:
+        config.pad_token_id = own
+
+
+@torch.no_grad()
+def classify(network: Any, rows: Sequence[list[int]], batch_size: int) -> list[list[float]]:
+    """Each row's logits. Batches hold rows of like length; the results keep the given order."""
+    order = sorted(range(len(rows)), key=lambda at: -len(rows[at]))
+    found: dict[int, list[float]] = {}
+    for start in range(0, len(order), batch_size):
+        batch = order[start : start + batch_size]
+        found.update(
+            zip(batch, class_logits(network, [rows[at] for at in batch], network.device).tolist(), strict=True)
+        )
+    return [found[at] for at in range(len(rows))]
+
+
+def longest_input(network: Any, tokenizer: Any) -> int:
+    return int(min(getattr(network.config, "max_position_embeddings", None) or math.inf, tokenizer.model_max_length))
+
+
+def load(folder: Path) -> "Generator | Scorer":
+    """An exported model, on a GPU if there is one."""
+    spec, device = Spec.read(folder), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    trust = {"trust_remote_code": spec.trust_remote_code}
+    network = auto_class(spec.encoder_decoder, spec.scorer).from_pretrained(
+        folder, dtype=serving_dtype(device), **trust
+    )
+    prompter = Prompter(spec, AutoTokenizer.from_pretrained(folder, **trust))
+    return (Scorer if spec.scorer else Generator)(network.to(device), prompter)
+
+
+class Scorer:
+    """A reward model, ready to score raw inputs."""
+
+    def __init__(self, network: Any, prompter: Prompter) -> None:
+        self.network, self.prompter = network.eval(), prompter
+        self.context = longest_input(network, prompter.tokenizer)
+
+    def predict(self, inputs: Sequence[Input], batch_size: int = 16) -> list[float]:
+        """An input is a dictionary with an `output`, messages that end with the answer, or a text to read as it is."""
+        if batch_size < 1:
+            raise ValueError("batch_size must be at least 1.")
+        return self.score([self._split(raw) for raw in inputs], batch_size)
+
+    def score(self, exchanges: Sequence[tuple[Input | None, str]], batch_size: int) -> list[float]:
+        rows = [self.prompter.exchange(raw, response, self.context)[0] for raw, response in exchanges]
+        return [score for [score] in classify(self.network, rows, batch_size)]
+
+    @staticmethod
+    def _split(raw: Input) -> tuple[Input | None, str]:
+        if isinstance(raw, str):
+            return None, raw
+        fields = dict(raw) if isinstance(raw, Mapping) else {"messages": raw}
+        if isinstance(response := fields.pop("output", None), str):
+            return fields, response
+        turns = [] if _blank(fields.get("messages")) else _checked("messages", fields["messages"])
+        if len(turns) < 2 or turns[-1]["role"] != "assistant":
+            raise ValueError("There is no response to score. Give it as `output`, or as the assistant's last message.")
+        return fields | {"messages": turns[:-1]}, turns[-1]["content"]
+
+
 class Generator:
     """A model, ready to answer raw inputs."""
 
@@ -284,16 +451,9 @@ class Generator:
         self.prompter = prompter
         self.context = getattr(network.config, "max_position_embeddings", None) or math.inf
         network.generation_config = generation_config(network, prompter.stop_ids, prompter.tokenizer.pad_token_id)
-        # On a strided slice, such as the last position of each row, the head is many times slower.
-        network.get_output_embeddings().register_forward_pre_hook(lambda _, args: (args[0].contiguous(),))
 
-    @classmethod
-    def load(cls, folder: Path) -> "Generator":
-        """An exported model, on a GPU if there is one."""
-        spec, device = Spec.read(folder), torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        trust = {"trust_remote_code": spec.trust_remote_code}
-        network = auto_class(spec.encoder_decoder).from_pretrained(folder, dtype=serving_dtype(device), **trust)
-        return cls(network.to(device), Prompter(spec, AutoTokenizer.from_pretrained(folder, **trust)))
+    def predict(self, inputs: Sequence[Input], **decoding: Any) -> list[str]:
+        return [answer.text for answer in self.generate(inputs, Decoding(**decoding))]
 
     def generate(self, inputs: Sequence[Input], decoding: Decoding) -> list[Generation]:
         return self.complete([self.prompter.ids(raw) for raw in inputs], decoding)
@@ -304,7 +464,8 @@ class Generator:
         """Generate for each prompt. Batches hold prompts of like length; the results keep the given order."""
         results: dict[int, Generation] = {}
         for rows, room in self._batches(prompts, decoding):
-            results.update(zip(rows, self._complete([prompts[row] for row in rows], room, decoding), strict=True))
+            made = continuations(self.network, [prompts[row] for row in rows], replace(decoding, max_new_tokens=room))
+            results.update(zip(rows, map(self.prompter.generation, made), strict=True))
             if progress:
                 progress(len(results))
         return [results[row] for row in range(len(prompts))]
@@ -323,25 +484,3 @@ class Generator:
             rows = list(group)
             for start in range(0, len(rows), decoding.batch_size):
                 yield rows[start : start + decoding.batch_size], tokens
-
-    @torch.no_grad()
-    def _complete(self, prompts: list[list[int]], room: int, decoding: Decoding) -> Iterator[Generation]:
-        encoder_decoder, width = self.prompter.spec.encoder_decoder, max(map(len, prompts))
-        ids = torch.full((len(prompts), width), self.network.generation_config.pad_token_id)
-        mask = torch.zeros_like(ids)
-        for row, prompt in enumerate(prompts):
-            span = slice(len(prompt)) if encoder_decoder else slice(width - len(prompt), width)
-            ids[row, span], mask[row, span] = torch.tensor(prompt), 1
-        sampling = {"do_sample": True, "temperature": decoding.temperature, "top_p": decoding.top_p, "top_k": 0}
-        sequences = self.network.generate(
-            input_ids=ids.to(self.network.device),
-            attention_mask=mask.to(self.network.device),
-            max_new_tokens=room,
-            num_beams=decoding.num_beams,
-            use_cache=True,
-            **(sampling if decoding.temperature else {"do_sample": False}),
-        )
-        for tokens in sequences[:, 1 if encoder_decoder else width :].tolist():
-            end = next((at for at, token in enumerate(tokens) if token in self.prompter.stop_ids), None)
-            text = self.prompter.response(tokens[:end])
-            yield Generation(text, len(tokens) if end is None else end + 1, stopped=end is not None)

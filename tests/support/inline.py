@@ -1,6 +1,7 @@
 """A backend that runs the real workers in the test's own process, which saves starting Python and torch again."""
 
 import os
+import sys
 import traceback
 from unittest import mock
 
@@ -15,14 +16,20 @@ class InlineBackend(Backend):
     def start(self):
         self.folder.log_of(0).touch()
         job, self.status = type(self.job).read(self.folder.job_file), 0
+        loaded = set(sys.modules)
         try:
             # A worker may set variables that are meant for its process alone.
-            with mock.patch.dict(os.environ):
+            with mock.patch.dict(os.environ), mock.patch.object(sys, "path", list(sys.path)):
                 (evaluate if isinstance(job, EvaluateJob) else train)(job, World.join(self.folder, job))
         except Exception as error:  # noqa: BLE001
             traceback.print_exc()
             self.folder.record(describe(error, 0))
             self.status = 1
+        # A user's module would have gone with the worker's process.
+        project = str(self.folder.path).partition("/.tuneloop/")[0]
+        for name in sys.modules.keys() - loaded:
+            if str(vars(sys.modules[name]).get("__file__")).startswith(project):
+                del sys.modules[name]
 
     def wait(self, seconds):
         return self.status

@@ -8,12 +8,14 @@ import subprocess
 from pathlib import Path
 from random import Random
 
+import mlflow.pyfunc
+
 from tuneloop.config import yaml
 from tuneloop.data.report import DataReport
 from tuneloop.project import Project
 from tuneloop.registry.connection import Connection
-from tuneloop.registry.versions import Versions
-from tuneloop.scaffold.samples import summary_row
+from tuneloop.registry.versions import BUNDLE, Versions
+from tuneloop.scaffold.samples import preference_row, summary_row
 from tuneloop.stages.direct import run_stages
 from tuneloop.stages.run import PipelineRun
 from tuneloop.training.job import Summary
@@ -25,6 +27,11 @@ NAME = "tiny"
 def tickets(count, seed=0):
     random = Random(seed)
     return [summary_row(random) for _ in range(count)]
+
+
+def preferences(count, seed=0):
+    random = Random(seed)
+    return [preference_row(random) for _ in range(count)]
 
 
 def write_rows(path, rows):
@@ -73,6 +80,28 @@ class Lab:
         recipe = "seq2seq" if kind in ("t5", "bart") else "sft"
         return self.set(recipe=recipe, model={"name": self.models(kind, **options)})
 
+    def on_pairs(self, recipe):
+        self.write("data/train.jsonl", preferences(60))
+        self.write("data/test.jsonl", preferences(32, seed=1))
+        return self.set(recipe=recipe, data={"template": "plain"}, gate={"metric": None})
+
+    def on_rewards(self, body="return sum(map(str.isupper, response))"):
+        """PPO, by default towards capital letters."""
+        self.reward(body)
+        return self.set(
+            recipe="ppo",
+            data={"columns": {"text": "input"}, "prompt_length": [14, 18]},
+            reward={"function": "rewards:score"},
+            ppo={"response_length": [2, 6], "minibatch_size": 8, "passes": 2},
+            train={"steps": 3, "batch_size": 16},
+            evaluate={"max_new_tokens": None},
+            gate={"metric": None},
+        )
+
+    def reward(self, body, arguments="response"):
+        (self.root / "rewards.py").write_text(f"def score({arguments}):\n    {body}\n")
+        return self
+
     def until(self, stage, *overrides, **options):
         return run_stages(PipelineRun(self.project, NAME, overrides, **options), stage)[0]
 
@@ -93,6 +122,11 @@ class Lab:
     @property
     def versions(self):
         return Versions(Connection(self.project), NAME)
+
+    def served(self, name=NAME):
+        versions = Versions(Connection(self.project), name)
+        with versions.files(versions.champion(), BUNDLE) as folder:
+            return mlflow.pyfunc.load_model(str(folder))
 
     def lines(self, artifact):
         return [json.loads(line) for line in (self.artifacts / artifact).read_bytes().splitlines()]

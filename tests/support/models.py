@@ -26,6 +26,8 @@ SIZES = {
     ),
     "mistral": dict(GROUPED, sliding_window=8),
     "t5": dict(d_model=32, d_kv=8, d_ff=64, num_layers=2, num_heads=4, dropout_rate=0.0, decoder_start_token_id=PAD),
+    "bert": CAUSAL,
+    "distilbert": dict(dim=32, hidden_dim=64, n_layers=1, n_heads=4),
     "bart": dict(
         d_model=32,
         **{
@@ -66,22 +68,23 @@ def tokenizer(encoder_decoder=False, chat=False, size=800):
     )
 
 
-def network(kind, size=800, **changes):
+def network(kind, size=800, labels=(), **changes):
     tokens = dict(vocab_size=size, pad_token_id=PAD, eos_token_id=EOS, bos_token_id=BOS)
+    changes |= {"id2label": dict(enumerate(labels))} if labels else {}
     config = AutoConfig.for_model(kind, **SIZES.get(kind, GROUPED) | tokens | changes)
     torch.manual_seed(0)
-    return auto_class(config.is_encoder_decoder).from_config(config).eval()
+    return auto_class(config.is_encoder_decoder, bool(labels)).from_config(config).eval()
 
 
 class TinyModels:
     def __init__(self, folder):
         self.folder = folder
 
-    def __call__(self, kind="llama", chat=False, size=800):
-        """The folder of a saved model."""
-        path = self.folder / f"{kind}-{chat}-{size}"
+    def __call__(self, kind="llama", chat=False, size=800, labels=()):
+        """The folder of a saved model. With labels, it is a classifier."""
+        path = self.folder / "-".join([kind, str(chat), str(size), *labels])
         if not path.exists():
-            model = network(kind, size)
+            model = network(kind, size, labels, **({"initializer_range": 0.3} if labels else {}))
             model.save_pretrained(path)
-            tokenizer(model.config.is_encoder_decoder, chat, size).save_pretrained(path)
+            tokenizer(model.config.is_encoder_decoder or "bert" in kind, chat, size).save_pretrained(path)
         return str(path)

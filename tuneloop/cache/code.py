@@ -27,6 +27,7 @@ PLUMBING = tuple(
         "records",
         "registry",
         "stages.backoff",
+        "stages.inputs",
         "stages.run",
         "stages.relay",
     )

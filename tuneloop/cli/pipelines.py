@@ -4,17 +4,13 @@ import logging
 import os
 import signal
 import sys
-from typing import TYPE_CHECKING
 
 import click
 
 from tuneloop.cli.output import exit_code, json_option, overrides_option, print_json
 from tuneloop.console import redact
-from tuneloop.errors import TuneloopError
+from tuneloop.errors import NoSuchVersion, TuneloopError
 from tuneloop.project import Project
-
-if TYPE_CHECKING:
-    from tuneloop.stages.result import Result
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +33,12 @@ def run(
     as_json: bool,
 ) -> None:
     """Retrain pipelines, by default all, doing only the work that is not done."""
+    from tuneloop.config import chains
     from tuneloop.config.params import Params
 
     project = Project.find()
     params = Params.read(project.params_file)
-    selected = list(dict.fromkeys(names or params.names))
+    selected = chains.in_order(params, names or params.names, overrides)
     for name in selected:
         params.pipeline(name, overrides)
 
@@ -49,14 +46,20 @@ def run(
     os.environ.setdefault("PREFECT_HOME", str(project.state / "prefect"))
     from tuneloop.cli.tables import show_result
     from tuneloop.flows import retrain, session
+    from tuneloop.stages.result import Result, Skipped
 
-    outcomes: dict[str, Result | dict[str, str]] = {}
+    outcomes: dict[str, Result | Skipped | dict[str, str]] = {}
     statuses = []
     with session(project.root):
         for name in selected:
             try:
                 result = retrain(name, project=project.root, overrides=overrides, force=force, promote=promote)
             except (TuneloopError, OSError) as error:
+                if isinstance(error, NoSuchVersion) and _lacks_champion(outcomes.get(error.name)):
+                    outcomes[name] = skipped = Skipped(name=name, reason=f"{error.name} has no champion to build on.")
+                    log.warning("%s is skipped: %s", name, skipped.reason)
+                    statuses += [NOT_PROMOTED] * require_promotion
+                    continue
                 # One pipeline's fault is no reason to leave the others stale.
                 log.error("%s: %s", name, error)
                 outcomes[name] = {"error": redact(str(error))}
@@ -69,6 +72,11 @@ def run(
     if as_json:
         print_json(outcomes)
     click.get_current_context().exit(min(statuses, default=0))
+
+
+def _lacks_champion(outcome: object) -> bool:
+    """For a pipeline of this run that did not fail."""
+    return getattr(outcome, "champion", 0) is None
 
 
 @click.command()
@@ -86,7 +94,7 @@ def join(name: str) -> None:
 
 
 @click.command()
-@click.argument("stage", type=click.Choice(["prepare", "train", "evaluate", "register"]))
+@click.argument("stage", type=click.Choice(["upstream", "prepare", "train", "evaluate", "register"]))
 @click.argument("name")
 @json_option
 def stage(stage: str, name: str, as_json: bool) -> None:

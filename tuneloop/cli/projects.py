@@ -18,16 +18,17 @@ from tuneloop.scaffold import presets
 @click.option("--data", help="A file, folder, glob or Hub dataset.")
 @click.option("--name", help="The pipeline's and the registered model's name. Default: the preset's, or DIR's.")
 @click.option("--preset", help=f"Start from a ready-made setting: {', '.join(presets.names())}.")
-def init(
-    folder: Path, recipe: str | None, model: str | None, data: str | None, name: str | None, preset: str | None
-) -> None:
+@click.option("--reward", help="For ppo: a classifier, a reward model, or module:name in DIR.")
+@click.option("--label", help="The label of that classifier to reward.")
+def init(folder: Path, **given: str | None) -> None:
     """Create a project, with git, DVC and commented params."""
-    from tuneloop.scaffold.project import create
+    from tuneloop.scaffold.project import Choices, create
 
-    if not preset and not (recipe and model and data):
+    choices = Choices(**given)
+    if not choices.preset and not (choices.recipe and choices.model and choices.data):
         raise click.UsageError("Give --recipe, --model and --data; or a --preset, such as summarize.")
-    name = create(folder, preset=preset, recipe=recipe, model=model, data=data, name=name)
-    say(f"Created the pipeline {name} in {folder / 'params.yaml'}. Next:")
+    names = create(folder, choices)
+    say(f"Created the pipeline{'s' * (len(names) > 1)} {', '.join(names)} in {folder / 'params.yaml'}. Next:")
     say(f"  cd {shlex.quote(str(folder))} && tuneloop run")
     say("Commit it with git too: versions record the commit, and `dvc exp run` needs one.")
 

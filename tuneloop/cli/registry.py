@@ -45,12 +45,16 @@ def models(name: str | None, as_json: bool) -> None:
 @click.argument("text")
 @click.option("--input", "context", help="The input that goes with an instruction.")
 @click.option("--system", help="A system prompt.")
+@click.option("--output", "response", help="For a reward model: the response to score.")
 @click.option("--max-new-tokens", type=int, help="Default: what the version was evaluated with.")
 @click.option("--num-beams", type=int, help="Default: what the version was evaluated with.")
 @click.option("--temperature", type=float, help="Above 0, tokens are sampled.")
 @click.option("--top-p", type=float, help="Sample only from this much of the probability.")
+@click.option("--seed", type=int, help="Makes a sample repeatable.")
 @json_option
-def generate(model: str, text: str, context: str | None, system: str | None, as_json: bool, **decoding: Any) -> None:
+def generate(
+    model: str, text: str, context: str | None, system: str | None, response: str | None, as_json: bool, **decoding: Any
+) -> None:
     """Answer TEXT (- reads stdin) with a registered model, by default the champion."""
     from tuneloop.registry.serving import answer
 
@@ -59,10 +63,13 @@ def generate(model: str, text: str, context: str | None, system: str | None, as_
     request: Any = text
     if context:
         request = {"system": system, "instruction": text, "input": context}
-    elif system:
-        request = [{"role": "system", "content": system}, {"role": "user", "content": text}]
+    elif system or response is not None:
+        request = {"messages": [{"role": "system", "content": system}] * bool(system)}
+        request["messages"].append({"role": "user", "content": text})
+    if response is not None:
+        request["output"] = response
     version, output = answer(Project.find(), model, request, params)
     if as_json:
         print_json({"version": version, "output": output})
     else:
-        print(inert(output) if stdout().is_terminal else output, file=stdout().file)
+        print(inert(str(output)) if stdout().is_terminal else output, file=stdout().file)

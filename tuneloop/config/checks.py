@@ -2,18 +2,19 @@
 
 from collections.abc import Collection, Iterator
 from string import Formatter
+from typing import Any
 
 from tuneloop.config.problems import Problem
-from tuneloop.config.schema import Pipeline
+from tuneloop.config.schema import FUNCTION, RECIPE_SECTIONS, OwnMetric, Pipeline
 from tuneloop.errors import suggest
-from tuneloop.evaluation.metrics import METRICS
+from tuneloop.evaluation.metrics import METRICS, OF_A_REWARD, directions
 from tuneloop.launch import BACKENDS
 from tuneloop.launch.launchers import LAUNCHERS
 from tuneloop.recipes import RECIPES
 from tuneloop.recipes.base import Recipe
 from tuneloop.training.strategies import STRATEGIES
 
-DEFAULT_EPOCHS = 3.0
+DEFAULT_NEW_TOKENS = 128
 
 
 def check(pipeline: Pipeline) -> Iterator[Problem]:
@@ -26,23 +27,79 @@ def check(pipeline: Pipeline) -> Iterator[Problem]:
     recipe = RECIPES[pipeline.recipe]
     for role in pipeline.data.columns:
         yield from _one_of(role, recipe.roles, "data", "columns", role)
-    if pipeline.gate.metric is not None:
-        yield from _one_of(pipeline.gate.metric, recipe.metrics, "gate", "metric")
-        if pipeline.gate.metric in recipe.metrics and METRICS[pipeline.gate.metric].better is None:
-            yield Problem(("gate", "metric"), "neither more nor less of it is better. Bound it in gate.guards.")
-    for metric in pipeline.gate.guards:
-        yield from _one_of(metric, recipe.metrics, "gate", "guards", metric)
+    for section in RECIPE_SECTIONS:
+        if getattr(pipeline, section) and section not in recipe.sections:
+            mend = "To score a reward, move it to evaluate.reward." if section == "reward" else "Remove it."
+            yield Problem((section,), f"the recipe {recipe.name} has no use for this section. {mend}")
     yield from _check_template(pipeline.data.template, recipe)
+    if problems := list(recipe.check(pipeline)):
+        yield from problems
+    else:
+        yield from _check_metrics(with_defaults(pipeline), recipe)
+
+
+def recipe_of(written: Any) -> Recipe:
+    """For a pipeline that is not yet checked. One that names no known recipe fails its check, whatever this gives."""
+    name = written.get("recipe") if isinstance(written, dict) else None
+    return RECIPES[name] if isinstance(name, str) and name in RECIPES else Recipe()
 
 
 def with_defaults(pipeline: Pipeline) -> Pipeline:
     """Fill in what the recipe decides, so that fingerprints and lineage hold the values really used."""
-    recipe, train, gate = RECIPES[pipeline.recipe], pipeline.train, pipeline.gate
+    recipe = RECIPES[pipeline.recipe]
+    pipeline = _with_own_metrics(recipe.complete(pipeline))
+    train, evaluate, gate = pipeline.train, pipeline.evaluate, pipeline.gate
     rate = recipe.lora_learning_rate if pipeline.model.lora else recipe.learning_rate
-    epochs = None if train.steps else train.epochs or DEFAULT_EPOCHS
-    train = train.model_copy(update={"learning_rate": train.learning_rate or rate, "epochs": epochs})
-    gate = gate.model_copy(update={"metric": gate.metric or recipe.metrics[0]})
-    return pipeline.model_copy(update={"train": train, "gate": gate})
+    guards = {name: guard for name, guard in gate.guards.items() if guard}
+    return pipeline.but(
+        train=train.but(
+            learning_rate=train.learning_rate or rate, epochs=None if train.steps else train.epochs or recipe.epochs
+        ),
+        evaluate=evaluate.but(
+            max_new_tokens=evaluate.max_new_tokens or DEFAULT_NEW_TOKENS, temperature=evaluate.temperature or 0.0
+        ),
+        gate=gate.but(metric=gate.metric or recipe.metrics[0], guards=guards),
+    )
+
+
+def _with_own_metrics(pipeline: Pipeline) -> Pipeline:
+    """A function that the gate names as `module:name` joins evaluate.metrics, and then goes by its name alone."""
+    gate, own = pipeline.gate, {metric.function: metric for metric in pipeline.evaluate.metrics}
+    for text in (gate.metric or "", *gate.guards):
+        if FUNCTION.fullmatch(text):
+            own.setdefault(text, OwnMetric(function=text))
+
+    def short(text: str) -> str:
+        return own[text].name if text in own else text
+
+    guards = {short(text): guard for text, guard in gate.guards.items()}
+    return pipeline.but(
+        evaluate=pipeline.evaluate.but(metrics=list(own.values())),
+        gate=gate.but(metric=gate.metric and short(gate.metric), guards=guards),
+    )
+
+
+def _check_metrics(pipeline: Pipeline, recipe: Recipe) -> Iterator[Problem]:
+    evaluate, gate, taken = pipeline.evaluate, pipeline.gate, set(METRICS)
+    for own in evaluate.metrics:
+        if own.name in taken:
+            yield Problem(("evaluate", "metrics"), f"there is a metric {own.name!r} already. Rename {own.function}.")
+        taken.add(own.name)
+    for key in ("reward", "metrics"):
+        if getattr(evaluate, key) and recipe.scorer:
+            yield Problem(("evaluate", key), f"a {recipe.name} model writes no text to score. Remove this key.")
+    if evaluate.temperature and evaluate.num_beams > 1:
+        yield Problem(("evaluate", "num_beams"), "sampled outputs have no beams. Remove it, or set temperature to 0.")
+    better = directions(recipe.metrics, evaluate)
+    assert gate.metric
+    for name, *keys in ((gate.metric, "metric"), *((name, "guards", name) for name in gate.guards)):
+        if name in OF_A_REWARD and name not in better and not recipe.scorer:
+            needed = "a classifier's label" if evaluate.reward else "evaluate.reward"
+            yield Problem(("gate", *keys), f"{name} is measured only with {needed}. Set one.")
+        else:
+            yield from _one_of(name, better, "gate", *keys)
+    if gate.metric in better and better[gate.metric] is None:
+        yield Problem(("gate", "metric"), "neither more nor less of it is better. Bound it in gate.guards.")
 
 
 def _one_of(value: str, valid: Collection[str], *keys: str) -> Iterator[Problem]:

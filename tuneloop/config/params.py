@@ -55,11 +55,12 @@ class Params:
 
     def resolve(self, name: str, overrides: Sequence[str] = ()) -> tuple[Pipeline, Findings]:
         """One pipeline, with its overrides, its files' values and all defaults; and what those files held."""
-        if name not in self.written:
-            raise ParamsError(f"params.yaml has no pipeline {name!r}. {suggest(name, self.names)}")
-        written = copy.deepcopy(self.written[name])
-        origins = {_override(written, override): f"-S {override}" for override in overrides}
-        findings = merge(written, self.root)
+        written, origins = self.overridden(name, overrides)
+        recipe = checks.recipe_of(written)
+        findings = merge(written, self.root, recipe.update_size)
+        for section, defaults in recipe.defaults.items():
+            if (given := writable(written, [section])) is not None:
+                given |= {**defaults, **given}
         origins |= {tuple(param.split(".")): wish.origin for param, wish in findings.wishes.items()}
         try:
             pipeline = Pipeline.model_validate(written)
@@ -69,6 +70,13 @@ class Params:
         if problems:
             raise ParamsError("\n".join(self._describe(name, problem, origins) for problem in problems))
         return checks.with_defaults(pipeline), findings
+
+    def overridden(self, name: str, overrides: Sequence[str] = ()) -> tuple[Any, dict[tuple[str, ...], str]]:
+        """One pipeline, not yet checked; and the override that each of its changed paths comes from."""
+        if name not in self.written:
+            raise ParamsError(f"params.yaml has no pipeline {name!r}. {suggest(name, self.names)}")
+        written = copy.deepcopy(self.written[name])
+        return written, {_override(written, override): f"-S {override}" for override in overrides}
 
     def _describe(self, name: str, problem: Problem, origins: dict[tuple[str, ...], str]) -> str:
         keys = ("pipelines", name, *problem.keys)

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from types import UnionType
 from typing import Any, NamedTuple, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from tuneloop.config.schema import Pipeline
+from tuneloop.config.schema import RECIPE_SECTIONS, Pipeline
 from tuneloop.errors import suggest
 
 
@@ -39,7 +40,8 @@ def explain(error: ValidationError) -> Iterator[Problem]:
 
 def _nearest_key(keys: Sequence[Any]) -> str:
     *section, key = keys
-    for name in Pipeline.model_fields:
+    # A recipe's own section is offered last, as several have a key of one name.
+    for name in sorted(Pipeline.model_fields, key=RECIPE_SECTIONS.__contains__):
         if key in _fields([name]):
             return f"Did you mean '{name}.{key}'?"
     return suggest(key, _fields(section))
@@ -55,6 +57,8 @@ def _annotation(keys: Sequence[Any]) -> Any:
     for key in keys:
         if get_origin(annotation) is dict:
             annotation = get_args(annotation)[1]
+        elif get_origin(annotation) is list:
+            annotation = get_args(annotation)[0]
         elif section := section_of(annotation):
             annotation = section.model_fields[key].annotation
     return annotation
@@ -62,5 +66,5 @@ def _annotation(keys: Sequence[Any]) -> Any:
 
 def section_of(annotation: Any) -> type[BaseModel] | None:
     """The model in `Model` or `Model | None`."""
-    options = (annotation, *get_args(annotation))
+    options = get_args(annotation) if get_origin(annotation) is UnionType else (annotation,)
     return next((o for o in options if isinstance(o, type) and issubclass(o, BaseModel)), None)

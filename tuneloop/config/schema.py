@@ -3,12 +3,34 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
+FUNCTION = re.compile(r"(?:[^\W\d]\w*\.)*[^\W\d]\w*:[^\W\d]\w*")
+
+
+def _function(text: str) -> str:
+    if not FUNCTION.fullmatch(text):
+        raise ValueError(f"expected module:name, such as rewards:brevity for a function in rewards.py, not {text!r}")
+    return text
+
+
+def _as_range(value: Any) -> Any:
+    return [value, value] if type(value) is int else value
+
+
+def _ascending(bounds: list[int]) -> list[int]:
+    if len(bounds) != 2 or bounds[0] > bounds[1]:
+        raise ValueError("expected a number of tokens, or a range such as [4, 15]")
+    return bounds
+
+
+Function = Annotated[str, AfterValidator(_function)]
+Lengths = Annotated[list[Count], BeforeValidator(_as_range), AfterValidator(_ascending)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class Section(BaseModel):
@@ -20,6 +42,9 @@ class Section(BaseModel):
         """A section whose lines are all commented out reads as null."""
         return {} if value is None else value
 
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
 
 class LoraParams(Section):
     r: Count = Field(16, description="rank")
@@ -29,7 +54,7 @@ class LoraParams(Section):
 
 
 class ModelParams(Section):
-    name: Text = Field(description="a Hub id or a folder")
+    name: Text = Field(description="a Hub id, a folder or models:/NAME@ALIAS")
     revision: Text | None = Field(None, description="a Hub branch, tag or commit; default: main")
     lora: LoraParams | None = Field(None, description="omit for a full fine-tune")
     quantize: Literal["8bit", "4bit"] | None = Field(None, description="8bit or 4bit; needs lora")
@@ -61,6 +86,8 @@ class DataParams(Section):
     )
     max_target_length: Count | None = Field(None, description="tokens in a response; default: max_length")
     none_word: Text = Field("none", description="for ner: the answer when a text has no entity")
+    prompt_length: Lengths = Field([2, 7], description="for ppo: tokens that a text is cut to, or a range")
+    min_text_length: Annotated[int, Field(ge=0)] = Field(0, description="for ppo: characters that a text must have")
     test_fraction: Share = Field(0.1, description="share of inputs held out when there is no data.test")
     validation_fraction: Share = Field(0.05, description="the same, when there is no data.validation")
     validation_limit: Count = Field(500, description="most validation rows to keep")
@@ -101,7 +128,7 @@ class DeepSpeedParams(Section):
 
 
 class TrainParams(Section):
-    epochs: Positive | None = Field(None, description="passes over the data; default: 3")
+    epochs: Positive | None = Field(None, description="passes over the data; default: the recipe's")
     steps: Count | None = Field(None, description="optimiser steps, in place of epochs")
     batch_size: Count = Field(8, description="examples in a step, over all processes")
     learning_rate: Positive | None = Field(None, description="peak rate; default: the recipe's")
@@ -173,22 +200,98 @@ class LaunchParams(Section):
         return self.nodes * self.processes
 
 
+class RewardParams(Section):
+    model: Text | None = Field(None, description="a classifier or a reward model, named as model.name is")
+    label: Text | None = Field(None, description="the classifier's label whose logit is the reward")
+    function: Function | None = Field(None, description="module:name, in place of a model")
+    revision: Text | None = Field(None, description="a Hub branch, tag or commit; default: main")
+    trust_remote_code: bool = Field(False, description="run the Python code that comes with the model")
+    with_prompt: bool = Field(True, description="false scores the response alone")
+
+    @field_validator("label", mode="before")
+    @classmethod
+    def _a_number_is_a_name(cls, value: Any) -> Any:
+        return str(value) if type(value) is int else value
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.model is None) == (self.function is None):
+            raise ValueError("set either model or function")
+        if self.function and (self.label or self.revision or self.trust_remote_code):
+            raise ValueError("label, revision and trust_remote_code belong to a model, and this reward is a function")
+        return self
+
+
+class PpoParams(Section):
+    response_length: Lengths = Field([32, 32], description="most tokens in a response, or a range to draw from")
+    temperature: Positive = Field(1, description="for sampling, and for scoring the samples")
+    minibatch_size: Count = Field(16, description="responses in an update, over all processes")
+    passes: Count = Field(4, description="how often each batch of responses is learnt from")
+    beta: Annotated[float, Field(ge=0)] = Field(0.2, description="the first weight of the KL penalty; 0 is none")
+    kl_target: Positive | None = Field(6, description="the KL that beta is steered towards; null holds beta")
+    kl_horizon: Count = Field(10_000, description="responses over which beta changes by about a fifth")
+    gamma: Fraction = Field(1, description="the discount for each token")
+    lam: Fraction = Field(0.95, description="lambda of the advantage estimate")
+    clip: Positive = Field(0.2, description="how far an update may move a token's probability ratio")
+    value_clip: Positive = Field(0.2, description="the same for its value")
+    value_weight: Annotated[float, Field(ge=0)] = Field(0.1, description="of the value loss, beside the policy's")
+
+
+class DpoParams(Section):
+    beta: Positive = Field(0.1, description="higher stays closer to the base model")
+
+
+class OwnMetric(Section):
+    function: Function = Field(description="module:name")
+    better: Literal["higher", "lower"] = Field("higher", description="higher or lower")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_name_is_enough(cls, value: Any) -> Any:
+        return {"function": value} if isinstance(value, str) else value
+
+    @property
+    def name(self) -> str:
+        return self.function.partition(":")[2]
+
+
 class EvaluateParams(Section):
     limit: Count | None = Field(None, description="most test rows to score; default: all")
-    max_new_tokens: Count = Field(128, description="longest generated output")
+    max_new_tokens: Count | None = Field(None, description="longest output; default: 128, or as in ppo's training")
     num_beams: Count = Field(1, description="1 is greedy")
+    temperature: Annotated[float, Field(ge=0)] | None = Field(
+        None, description="above 0 samples, with fixed seeds; default: 0, or ppo's"
+    )
+    reward: RewardParams | None = Field(None, description="also score a reward: {model, label} or {function}")
+    metrics: list[OwnMetric] = Field([], description="functions of your own, each as module:name")
+
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | dict) else value
+
+    @property
+    def decoding(self) -> dict[str, Any]:
+        """How outputs are generated, in evaluation and by default in serving."""
+        return self.model_dump(include={"max_new_tokens", "num_beams", "temperature"})
 
 
 class Guard(Section):
     min: float | None = Field(None, description="the candidate must score at least this")
     max: float | None = Field(None, description="the candidate must score at most this")
+    min_change: float | None = Field(None, description="at least the baseline's score plus this")
+    max_change: float | None = Field(None, description="at most the baseline's score plus this")
+    min_ratio: Positive | None = Field(None, description="at least the baseline's score times this")
+    max_ratio: Positive | None = Field(None, description="at most the baseline's score times this")
 
     @model_validator(mode="after")
     def _bounds_something(self) -> Self:
-        if self.min is None and self.max is None:
-            raise ValueError("a guard needs min or max")
-        if self.min is not None and self.max is not None and self.min > self.max:
-            raise ValueError("min is above max, so nothing could pass")
+        bounds = self.model_dump(exclude_none=True)
+        if not bounds:
+            raise ValueError(f"a guard needs one of {', '.join(type(self).model_fields)}")
+        for low, high in (("min", "max"), ("min_change", "max_change"), ("min_ratio", "max_ratio")):
+            if low in bounds and high in bounds and bounds[low] > bounds[high]:
+                raise ValueError(f"{low} is above {high}, so nothing could pass")
         return self
 
 
@@ -196,14 +299,21 @@ class GateParams(Section):
     metric: Text | None = Field(None, description="what must improve; default: the recipe's")
     min_gain: float = Field(0, description="the gain's lower bound must exceed this; negative allows a loss")
     min_examples: Annotated[int, Field(ge=5)] = Field(30, description="with fewer, the verdict is undecided")
-    guards: dict[str, Guard] = Field({}, description="bounds on other metrics, as in stop_rate: {min: 90}")
+    guards: dict[str, Guard | None] = Field({}, description="bounds on other metrics, as in stop_rate: {min: 90}")
 
 
 class Pipeline(Section):
     recipe: Text = Field(description="the training method")
     model: ModelParams
     data: DataParams
+    reward: RewardParams | None = None
+    ppo: PpoParams | None = None
+    dpo: DpoParams | None = None
     train: TrainParams = TrainParams()
     launch: LaunchParams = LaunchParams()
     evaluate: EvaluateParams = EvaluateParams()
     gate: GateParams = GateParams()
+
+
+RECIPE_SECTIONS = ("reward", "ppo", "dpo")
+"""Those that only some recipes have."""

@@ -1,4 +1,4 @@
-"""Changes params as they were written, before they are checked."""
+"""Reads and changes params as they were written, before they are checked."""
 
 import copy
 from collections.abc import Sequence
@@ -12,3 +12,10 @@ def writable(section: Any, keys: Sequence[str]) -> dict[str, Any] | None:
             # A copy, since a YAML alias may share this section with another.
             section[key] = section = copy.copy(section.get(key)) or {}
     return section if isinstance(section, dict) else None
+
+
+def lookup(section: Any, param: str) -> Any:
+    """The value at a dotted path, or None."""
+    for key in param.split("."):
+        section = section.get(key) if isinstance(section, dict) else None
+    return section

@@ -1,6 +1,7 @@
 """A row as a model is trained on it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 IGNORED = -100
 """The label of a position that is not a target."""
@@ -13,3 +14,11 @@ class Example:
     input_ids: list[int]
     labels: list[int]
     truncated: bool = False
+    rejected: "Example | None" = None
+    """In a preference pair, the same prompt with the worse response."""
+    inputs: dict[str, Any] | None = None
+    """For a prompt without a response: its text by role, which a reward model puts in its own template."""
+
+    @property
+    def sides(self) -> "tuple[Example, ...]":
+        return (self, self.rejected) if self.rejected else (self,)

@@ -14,6 +14,7 @@ def write_rows(path: Path, rows: Sequence[Row], vocabulary: str) -> None:
         for row in rows:
             tokens = row.tokens and {**asdict(row.tokens), "vocabulary": vocabulary}
             fields = {"format": 1, "inputs": row.inputs, "references": row.references, "tokens": tokens}
+            fields |= {"rejected": row.rejected} if row.rejected else {}
             file.write(json.dumps(fields, ensure_ascii=False) + "\n")
 
 
@@ -23,4 +24,6 @@ def read_rows(path: Path, vocabulary: str) -> Iterator[Row]:
         for fields in map(json.loads, file):
             tokens = fields["tokens"]
             same = tokens and tokens.pop("vocabulary") == vocabulary
-            yield Row(fields["inputs"], fields["references"], Example(**tokens) if same else None)
+            yield Row(
+                fields["inputs"], fields["references"], Example(**tokens) if same else None, fields.get("rejected")
+            )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tuneloop.base_model import Base
 from tuneloop.config.schema import DataParams
-from tuneloop.data import TEST, TRAIN, VALIDATION, report, trained_on
+from tuneloop.data import SPEC, TEST, TRAIN, VALIDATION, report, trained_on
 from tuneloop.data.columns import Columns
 from tuneloop.data.held_out import write_rows
 from tuneloop.data.sources import Source
@@ -21,12 +21,14 @@ from tuneloop.runtime import Prompter, Spec
 def prepare(recipe: Recipe, data: DataParams, sources: Mapping[str, Source], base: Base, folder: Path) -> None:
     columns = {split: _columns(source, recipe, data) for split, source in sources.items()}
     tokenizer = load_tokenizer(base)
+    template, prefix = _prompting(recipe, data, base, columns["train"])
     spec = Spec(
         recipe=recipe.name,
         encoder_decoder=base.encoder_decoder,
-        template=recipe.choose_template(data.template, columns["train"], bool(tokenizer.chat_template)),
+        template=recipe.choose_template(template, columns["train"], bool(tokenizer.chat_template)),
         max_length=data.max_length,
-        prefix=data.prefix,
+        prefix=prefix,
+        scorer=recipe.scorer,
         trust_remote_code=base.trust_remote_code,
         text_role="instruction" if "instruction" in columns["train"] else "input",
     )
@@ -44,6 +46,14 @@ def prepare(recipe: Recipe, data: DataParams, sources: Mapping[str, Source], bas
     outcome = splitter.report()
     _require_rows(outcome, data)
     outcome.write(folder / report.FILE)
+
+
+def _prompting(recipe: Recipe, data: DataParams, base: Base, columns: Columns) -> tuple[str, str]:
+    """The template and the prefix. A recipe that refines a model of ours prompts it as that was trained."""
+    if data.template != "auto" or not recipe.keeps_template(columns) or not Path(base.location, SPEC).is_file():
+        return data.template, data.prefix
+    taught = Spec.read(Path(base.location))
+    return taught.template, data.prefix or taught.prefix
 
 
 def _columns(source: Source, recipe: Recipe, data: DataParams) -> Columns:

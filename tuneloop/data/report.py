@@ -13,6 +13,8 @@ REASONS = {
     "empty_input": "no input",
     "empty_output": "no output",
     "too_long": "the prompt leaves no room for a response within data.max_length",
+    "same_pair": "chosen and rejected are the same, as far as they fit",
+    "short_text": "the text is shorter than data.min_text_length",
     "over_validation_limit": "beyond data.validation_limit",
 }
 

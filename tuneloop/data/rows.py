@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,9 @@ from tuneloop.data.text import RawRow
 from tuneloop.errors import DataError
 
 SPEAKERS = ("system", "user", "assistant")
+TEXT_ROLES = ("system", "instruction", "input")
+JSON_TURNS = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
+Turns = list[dict[str, str]]
 
 
 class UnusableRow(Exception):
@@ -27,6 +31,8 @@ class Row:
     """Training uses the first, and scoring the best."""
     tokens: Example | None = None
     """For a row that arrived tokenised."""
+    rejected: str | None = None
+    """In a preference pair, the response that is worse than the reference."""
 
     @property
     def request(self) -> str:
@@ -47,26 +53,33 @@ class Row:
     def identity(self) -> bytes:
         """Equal for rows that would make the same example."""
         tokens = self.tokens and [self.tokens.input_ids, self.tokens.labels]
-        text = json.dumps([self.inputs, self.references, tokens], sort_keys=True, ensure_ascii=False)
+        text = json.dumps([self.inputs, self.references, tokens, self.rejected], sort_keys=True, ensure_ascii=False)
         return hashlib.sha256(unicodedata.normalize("NFC", text).encode()).digest()[:16]
 
 
 def parse_row(raw: RawRow, columns: Columns) -> Row:
-    cells = {role: raw.cells.get(column) for role, column in columns.items()}
-    places = {role: f"{raw.place}: {column!r}" for role, column in columns.items()}
-    texts = {role: _text(cells[role], places[role]) for role in ("system", "instruction", "input") if role in cells}
-    inputs: dict[str, Any] = {role: text for role, text in texts.items() if text.strip()}
-    if "messages" in cells:
-        inputs["messages"], references = _conversation(cells["messages"], places["messages"])
+    inputs: dict[str, Any] = {role: text for role in TEXT_ROLES if (text := text_of(raw, columns, role)).strip()}
+    if "messages" in columns:
+        inputs["messages"], references = split_last(turns_of(raw, columns, "messages"))
     else:
-        listed = cells["output"] if isinstance(cells["output"], list) else [cells["output"]]
-        references = [_text(cell, places["output"]) for cell in listed]
+        cell, place = _cell(raw, columns, "output")
+        references = [_text(part, place) for part in (cell if isinstance(cell, list) else [cell])]
     row = Row(inputs, [text for text in references if text.strip()])
     if not row.request.strip():
         raise UnusableRow("empty_input")
     if not row.references:
         raise UnusableRow("empty_output")
     return row
+
+
+def text_of(raw: RawRow, columns: Columns, role: str) -> str:
+    """Empty for a role that has no column."""
+    return _text(*_cell(raw, columns, role)) if role in columns else ""
+
+
+def _cell(raw: RawRow, columns: Columns, role: str) -> tuple[Any, str]:
+    """The cell, and its place for a message."""
+    return raw.cells.get(columns[role]), f"{raw.place}: {columns[role]!r}"
 
 
 def _text(cell: Any, place: str) -> str:
@@ -86,20 +99,32 @@ def _text(cell: Any, place: str) -> str:
     return str(cell).replace("\r\n", "\n")
 
 
-def _conversation(cell: Any, place: str) -> tuple[list[dict[str, str]], list[str]]:
-    """The turns before the last assistant turn, and that turn. Nothing after it has a target."""
+def holds_turns(raw: RawRow, columns: Columns, role: str) -> bool:
+    """Whether a cell that may be either is messages rather than text. A table holds them as JSON."""
+    cell = raw.cells.get(columns[role]) if role in columns else None
+    if isinstance(cell, str):
+        return bool(JSON_TURNS.match(cell))
+    return isinstance(cell, dict) or (isinstance(cell, list) and any(isinstance(turn, dict) for turn in cell))
+
+
+def turns_of(raw: RawRow, columns: Columns, role: str) -> Turns:
+    cell, place = _cell(raw, columns, role)
     if isinstance(cell, str) and cell.strip():
         try:
             cell = json.loads(cell)
         except ValueError as error:
             raise DataError(f"{place} is text that is not a JSON list of messages: {error}.") from error
-    cell = cell or []
+    cell = [cell] if isinstance(cell, dict) else cell or []
     if not isinstance(cell, list) or not all(isinstance(t, dict) and {"role", "content"} <= t.keys() for t in cell):
         raise DataError(f"{place} must be a list of messages, each with a role and a content.")
     for turn in cell:
         if turn["role"] not in SPEAKERS or turn.get("tool_calls"):
             raise DataError(f"{place} has a tool call or the role {turn['role']!r}. Use {', '.join(SPEAKERS)} text.")
-    turns = [{"role": turn["role"], "content": _text(turn["content"], place)} for turn in cell]
+    return [{"role": turn["role"], "content": _text(turn["content"], place)} for turn in cell]
+
+
+def split_last(turns: Turns) -> tuple[Turns, list[str]]:
+    """The turns before the last assistant turn, and that turn. Nothing after it has a target."""
     last = max((at for at, turn in enumerate(turns) if turn["role"] == "assistant"), default=len(turns))
     return turns[:last], [turn["content"] for turn in turns[last : last + 1]]
 

@@ -83,6 +83,7 @@ class Splitter:
             try:
                 tokenized = source.columns == TOKENIZED
                 row = self.encoder.decode(raw) if tokenized else self.recipe.parse(raw, source.columns, self.data)
+                row = self.recipe.shape(row, source.columns, self.encoder.prompter, self.data)
                 split = split_of(row.key, self.data) if origin == "train" else origin
                 yield split, row, self._admit(split, row)
             except UnusableRow as reason:
@@ -103,7 +104,7 @@ class Splitter:
         example = self.encoder.encode(row)
         if split == "test" and not self.encoder.can_answer(row):
             raise UnusableRow("too_long")
-        if (highest := max(*example.input_ids, *example.labels)) >= self.embeddings:
+        if (highest := max(max(side.input_ids + side.labels) for side in example.sides)) >= self.embeddings:
             raise ValueError(
                 f"The token {highest} is beyond the model's {self.embeddings} embeddings. After adding tokens, call "
                 "`resize_token_embeddings`, and save the model again."

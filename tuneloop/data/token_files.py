@@ -1,14 +1,17 @@
 """The files of token ids that training reads."""
 
+import json
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
 from tuneloop.data.example import Example
 
-SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())}, {"format": "1"})
+IDS = {"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())}
+SCHEMA = pa.schema({**IDS, "rejected": pa.struct(IDS), "inputs": pa.string()}, {"format": "1"})
 ROWS_IN_A_BATCH = 1000
 
 
@@ -17,18 +20,27 @@ def write_examples(path: Path, examples: Iterable[Example]) -> None:
     stream = iter(examples)
     with pa.ipc.new_stream(str(path), SCHEMA) as writer:
         while batch := list(islice(stream, ROWS_IN_A_BATCH)):
-            writer.write(pa.record_batch([[e.input_ids for e in batch], [e.labels for e in batch]], SCHEMA))
+            writer.write(pa.RecordBatch.from_pylist(list(map(_cells, batch)), SCHEMA))
+
+
+def _cells(example: Example) -> dict[str, Any]:
+    rejected, inputs = example.rejected and vars(example.rejected), example.inputs and json.dumps(example.inputs)
+    return vars(example) | {"rejected": rejected, "inputs": inputs}
+
+
+def _example(cells: dict[str, Any]) -> Example:
+    rejected, inputs = cells.pop("rejected"), cells.pop("inputs")
+    return Example(**cells, rejected=rejected and Example(**rejected), inputs=inputs and json.loads(inputs))
 
 
 class Examples:
     """Read from a memory map, so that workers on one machine share one copy."""
 
     def __init__(self, path: Path) -> None:
-        table = pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
-        self.input_ids, self.labels = table["input_ids"], table["labels"]
+        self.table = pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
 
     def __len__(self) -> int:
-        return len(self.input_ids)
+        return len(self.table)
 
     def take(self, rows: Iterable[int]) -> list[Example]:
-        return [Example(self.input_ids[row].as_py(), self.labels[row].as_py()) for row in rows]
+        return [_example(self.table.slice(row, 1).to_pylist()[0]) for row in rows]

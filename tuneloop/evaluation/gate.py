@@ -1,7 +1,7 @@
 """Decides whether a candidate beats its baseline by more than chance would explain."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -9,8 +9,10 @@ from pydantic import BaseModel
 
 from tuneloop.config.schema import GateParams, Guard
 from tuneloop.evaluation import statistics
+from tuneloop.evaluation.guards import breaches, compares
 from tuneloop.evaluation.job import Prediction, combine
 from tuneloop.evaluation.metrics import METRICS
+from tuneloop.evaluation.metrics.base import Better
 
 Pair = tuple[Prediction, Prediction]
 """The candidate's and the baseline's answer to one row."""
@@ -24,6 +26,7 @@ class Comparison(BaseModel):
     gain: float
     low: float
     high: float
+    better: Better = "higher"
 
 
 class Decision(BaseModel):
@@ -43,13 +46,13 @@ def pair_up(candidate: Sequence[Prediction], baseline: Sequence[Prediction], met
     return [pair for pair in pairs if all(metric in row.scores and not row.trained_on for row in pair)]
 
 
-def compare(pairs: Sequence[Pair], metric: str) -> Comparison:
+def compare(pairs: Sequence[Pair], metric: str, better: Better) -> Comparison:
     # Rows with one request are not independent, so they are resampled as one.
     requests: dict[str, list[list[float]]] = defaultdict(list)
     for ours, theirs in pairs:
         requests[ours.key].append([*ours.scores[metric], *theirs.scores[metric]])
     scores = np.array([np.sum(rows, axis=0) for rows in requests.values()], dtype=np.float64)
-    sign = METRICS[metric].sign
+    sign = -1 if better == "lower" else 1
     low, high = sorted(sign * bound + 0.0 for bound in statistics.interval(scores))
     return Comparison(
         candidate=combine(ours.scores[metric] for ours, _ in pairs),
@@ -57,16 +60,24 @@ def compare(pairs: Sequence[Pair], metric: str) -> Comparison:
         gain=sign * float(statistics.difference(scores.sum(axis=0))) + 0.0,
         low=low,
         high=high,
+        better=better,
     )
 
 
-def decide(candidate: Sequence[Prediction], baseline: Sequence[Prediction], gate: GateParams) -> Decision:
+def decide(
+    candidate: Sequence[Prediction], baseline: Sequence[Prediction], gate: GateParams, better: Mapping[str, Better]
+) -> Decision:
+    """`better` has every metric to compare."""
     assert gate.metric
-    metric, names = gate.metric, list({name: None for row in candidate for name in row.scores if name in METRICS})
+    stand_ins = {}
     if candidate[0].vocabulary != baseline[0].vocabulary:
-        metric = METRICS[metric].across_tokenizers or metric
-        names = [name for name in names if not METRICS[name].across_tokenizers]
-    comparisons = {name: compare(pairs, name) for name in names if (pairs := pair_up(candidate, baseline, name))}
+        stand_ins = {name: other for name in better if name in METRICS and (other := METRICS[name].across_tokenizers)}
+    metric = stand_ins.get(gate.metric, gate.metric)
+    comparisons = {
+        name: compare(pairs, name, better[name])
+        for name in better
+        if name not in stand_ins and (pairs := pair_up(candidate, baseline, name))
+    }
     pairs = pair_up(candidate, baseline, metric)
     examples, excluded = len({ours.key for ours, _ in pairs}), len(candidate) - len(pairs)
 
@@ -75,30 +86,39 @@ def decide(candidate: Sequence[Prediction], baseline: Sequence[Prediction], gate
         trained = sum(ours.trained_on or theirs.trained_on for ours, theirs in zip(candidate, baseline, strict=True))
         left_out = f" ({trained} more were in a model's training data)" if trained else ""
         if excluded > trained:
-            left_out += f" ({excluded - trained} more cannot be put to one model: gate on a metric of generated text)"
+            left_out += (
+                f" ({excluded - trained} more have no {metric} for one model: gate on a metric of generated text)"
+            )
         outcome = "undecided"
         reason = (
             f"Too few examples to decide: {examples}{left_out}, and gate.min_examples is {gate.min_examples}. "
             "Add test rows, or raise data.test_fraction or evaluate.limit."
         )
     else:
-        result, broken = comparisons[metric], list(_broken(gate.guards, candidate))
+        result, (broken, unchecked) = comparisons[metric], _guard(gate.guards, candidate, comparisons)
         beats = result.low > gate.min_gain
-        outcome = "passed" if beats and not broken else "rejected"
+        outcome = "rejected" if broken or not beats else "undecided" if unchecked else "passed"
         evidence = (
             f"{metric} went from {result.baseline:.4g} to {result.candidate:.4g} on {examples} examples, and the "
             f"gain's 95% lower bound of {result.low:.3g} is {'' if beats else 'not '}above {gate.min_gain:g}."
         )
-        reason = " ".join([*broken, evidence])
+        reason = " ".join([*broken, *unchecked, evidence])
     return Decision(
         outcome=outcome, reason=reason, metric=metric, examples=examples, excluded=excluded, comparisons=comparisons
     )
 
 
-def _broken(guards: Mapping[str, Guard], candidate: Sequence[Prediction]) -> Iterator[str]:
+def _guard(
+    guards: Mapping[str, Guard | None], candidate: Sequence[Prediction], comparisons: Mapping[str, Comparison]
+) -> tuple[list[str], list[str]]:
+    """A sentence for each bound that is broken, and one for each guard that there are no scores to check."""
+    broken: list[str] = []
+    unchecked: list[str] = []
     for name, guard in guards.items():
-        value = round(combine(row.scores[name] for row in candidate if name in row.scores), statistics.DECIMALS)
-        if guard.min is not None and value < guard.min:
-            yield f"{name} is {value:.4g}, below its guard of {guard.min:g}."
-        if guard.max is not None and value > guard.max:
-            yield f"{name} is {value:.4g}, above its guard of {guard.max:g}."
+        scores, both = [row.scores[name] for row in candidate if name in row.scores], comparisons.get(name)
+        if guard and scores:
+            broken += breaches(name, guard, combine(scores), (both.candidate, both.baseline) if both else None)
+        if guard and (not scores or (compares(guard) and not both)):
+            lacking = "score of the baseline's that compares" if scores else "score"
+            unchecked.append(f"The guard on {name} cannot be checked, as there is no {lacking}.")
+    return broken, unchecked

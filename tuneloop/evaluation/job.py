@@ -11,6 +11,9 @@ from tuneloop.base_model import Pretrained
 from tuneloop.config.schema import EvaluateParams
 from tuneloop.files import write_atomically
 from tuneloop.launch.job import Job
+from tuneloop.rewards.exchange import Exchange
+from tuneloop.rewards.source import Reward
+from tuneloop.user_code import UserFunction
 
 PREDICTIONS, METRICS_FILE = "predictions.jsonl", "metrics.json"
 
@@ -26,6 +29,12 @@ class EvaluateJob(Job):
     evaluate: EvaluateParams
     max_target_length: int
     none_word: str
+    is_base: bool = False
+    """Whether the model is the one that training starts from."""
+    reference: Pretrained | None = None
+    """What it was trained from, for a recipe that compares the two."""
+    reward: Reward | None = None
+    own_metrics: dict[str, UserFunction] = {}
 
     @property
     def devices_per_worker(self) -> int:
@@ -48,7 +57,9 @@ class Prediction(BaseModel):
     """Equal for rows with the same request."""
     inputs: dict[str, Any]
     references: list[str]
+    rejected: str | None = Field(None, exclude_if=lambda text: text is None)
     none_word: str = Field("none", exclude=True)
+    exchange: Exchange | None = Field(None, exclude=True)
     prediction: str = ""
     generated_tokens: int = 0
     stopped: bool = False
@@ -59,6 +70,8 @@ class Prediction(BaseModel):
     trained_on: bool = False
     """Whether this model, or one that it descends from, was trained on this request."""
     vocabulary: str = ""
+    measured: dict[str, float] = Field({}, exclude_if=lambda values: not values)
+    """What only some recipes or rewards give, such as a margin."""
     scores: dict[str, Score] = {}
 
 

@@ -31,6 +31,8 @@ class Step(BaseModel):
     seconds: float
     peak_memory: int
     """Bytes, on the first process's device."""
+    measures: dict[str, float] = {}
+    """What the recipe adds, such as a reward."""
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -40,17 +42,30 @@ class Step(BaseModel):
             "learning_rate": self.learning_rate,
             "tokens_per_second": self.tokens / self.seconds,
             "peak_memory_gb": self.peak_memory / 1e9,
+            **self.measures,
         }
+
+
+class Sample(BaseModel):
+    """One prompt, answered with the same random numbers by the model as it started and as it is."""
+
+    prompt: str
+    before: str
+    after: str
+    reward_before: float
+    reward_after: float
 
 
 class Validation(BaseModel):
     kind: Literal["validation"] = "validation"
     step: int
     loss: float
+    measures: dict[str, float] = {}
+    samples: list[Sample] = []
 
     @property
     def metrics(self) -> dict[str, float]:
-        return {"validation_loss": self.loss}
+        return {f"validation_{name}": value for name, value in {"loss": self.loss, **self.measures}.items()}
 
 
 Event = Annotated[Notice | Progress | Step | Validation, Field(discriminator="kind")]

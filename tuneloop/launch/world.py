@@ -6,7 +6,7 @@ import resource
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -22,6 +22,7 @@ from tuneloop.launch.job import Failure, Job, JobFolder
 from tuneloop.launch.pulse import Pulse
 
 J = TypeVar("J", bound=Job)
+R = TypeVar("R")
 T = TypeVar("T")
 
 NO_MEMORY = re.compile(r"out of memory|DefaultCPUAllocator|CUBLAS_STATUS_ALLOC_FAILED|std::bad_alloc")
@@ -76,6 +77,12 @@ class World:
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
+
+    def share(self, work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T]) -> list[R]:
+        """Each worker does its part of some work that needs no other. All get every result, in order."""
+        mine = items[self.rank :: self.size]
+        parts = self.gather(work(mine) if mine else [])
+        return [parts[at % self.size][at // self.size] for at in range(len(items))]
 
     def peak_memory(self) -> int:
         if self.device.type == "cuda":

@@ -8,7 +8,10 @@ if TYPE_CHECKING:
     from tuneloop.recipes.base import Recipe
 
 RECIPES: "Plugins[Recipe]" = Plugins(
+    dpo="tuneloop.recipes.dpo:RECIPE",
     ner="tuneloop.recipes.ner:RECIPE",
+    ppo="tuneloop.recipes.ppo:RECIPE",
+    reward="tuneloop.recipes.reward:RECIPE",
     seq2seq="tuneloop.recipes.seq2seq:RECIPE",
     sft="tuneloop.recipes.sft:RECIPE",
 )

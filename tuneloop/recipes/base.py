@@ -1,9 +1,10 @@
 """What a recipe decides. Importing a recipe is cheap: its tensor code is named, and loaded by workers."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from tuneloop.config.schema import DataParams
+from tuneloop.config.problems import Problem
+from tuneloop.config.schema import DataParams, Pipeline
 from tuneloop.data.columns import TOKENIZED, USUAL_NAMES, Columns, map_columns
 from tuneloop.data.rows import Row, parse_row
 from tuneloop.data.text import RawRow
@@ -11,9 +12,20 @@ from tuneloop.errors import ParamsError
 from tuneloop.recipes.encoders import CausalEncoder, Encoder, Seq2SeqEncoder
 
 if TYPE_CHECKING:
+    from tuneloop.base_model import Base
     from tuneloop.runtime import Prompter, Spec
 
-TEXT_METRICS = ("rouge1", "rouge2", "rougeLsum", "exact_match", "gen_len", "stop_rate", "loss_per_byte")
+TEXT_METRICS = ("rouge1", "rouge2", "rougeLsum", "exact_match", "distinct2", "gen_len", "stop_rate", "loss_per_byte")
+
+
+class Footprint(NamedTuple):
+    """What a training holds in memory at most."""
+
+    examples: int
+    """In one update."""
+    tokens: int
+    """In each."""
+    frozen_copy: bool = False
 
 
 class Recipe:
@@ -28,13 +40,49 @@ class Recipe:
     """The kind of model that it trains; None for either."""
     usual_names: ClassVar[Mapping[str, tuple[str, ...]]] = USUAL_NAMES
     """The columns that each role is detected from."""
+    shapes: ClassVar[tuple[tuple[str, ...], ...]] = (("input", "output"), ("instruction", "output"), ("messages",))
+    """The sets of roles that make a row."""
+    sections: ClassVar[tuple[str, ...]] = ()
+    """Its own sections of the params."""
+    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """Section → key → value, where the usual default would not suit it."""
+    epochs: ClassVar[float] = 3.0
+    update_size: ClassVar[str] = "train.batch_size"
+    """The param that says how many examples make one optimiser update."""
+    scorer: ClassVar[bool] = False
+    """Whether its model gives a number rather than text."""
+    examiner: ClassVar[str] = "tuneloop.evaluation.examiners.answers:examine"
+    """What puts the test rows to a model."""
+    has_reference: ClassVar[bool] = False
+    """Whether its metrics hold a model against the one that it was trained from."""
+    curves: ClassVar[Mapping[str, str]] = {"loss": "in nats a token"}
+    """What the report plots, and in which unit."""
+
+    def check(self, pipeline: Pipeline) -> Iterable[Problem]:
+        return ()
+
+    def complete(self, pipeline: Pipeline) -> Pipeline:
+        """Fill in the defaults that follow from other params."""
+        return pipeline
+
+    def fit(self, pipeline: Pipeline, base: "Base") -> Pipeline:
+        """Hold the params to what this model can do, or raise."""
+        return pipeline
 
     def columns(self, source: str, present: Sequence[str], given: Mapping[str, str]) -> Columns:
-        return map_columns(source, present, {role: self.usual_names[role] for role in self.roles}, given)
+        return map_columns(source, present, {role: self.usual_names[role] for role in self.roles}, given, self.shapes)
 
     def parse(self, raw: RawRow, columns: Columns, data: DataParams) -> Row:
         """Raises `UnusableRow` for a row to drop, and `ValueError` for one that must be mended."""
         return parse_row(raw, columns)
+
+    def shape(self, row: Row, columns: Columns, prompter: "Prompter", data: DataParams) -> Row:
+        """The part of parsing that needs the tokenizer. It comes before the row is given its split."""
+        return row
+
+    def keeps_template(self, columns: Columns) -> bool:
+        """Whether `auto` means the template that the base model was trained with, if tuneloop trained it."""
+        return False
 
     def choose_template(self, wanted: str, columns: Columns, has_chat_template: bool) -> str:
         """The `Spec.template` for `data.template`."""
@@ -54,6 +102,9 @@ class Recipe:
     def example_length(self, data: DataParams) -> int:
         """The most tokens that a causal model is trained on at once."""
         return data.max_length
+
+    def footprint(self, pipeline: Pipeline) -> Footprint:
+        return Footprint(pipeline.train.batch_size, self.example_length(pipeline.data))
 
     def encoder(self, prompter: "Prompter", max_length: int, max_target_length: int | None) -> Encoder:
         kind = Seq2SeqEncoder if prompter.spec.encoder_decoder else CausalEncoder

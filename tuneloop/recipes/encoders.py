@@ -68,8 +68,7 @@ class Encoder(ABC):
         return Row({"input": request.removeprefix(self.prompter.spec.prefix)}, [reference], example)
 
     def text(self, ids: list[int]) -> str:
-        real = [token for token in ids if token != IGNORED]
-        return str(self.prompter.tokenizer.decode(real, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        return self.prompter.decode([token for token in ids if token != IGNORED])
 
 
 class CausalEncoder(Encoder):
@@ -89,7 +88,7 @@ class CausalEncoder(Encoder):
         return len(prompt) < self.max_length
 
     def length(self, example: Example) -> int:
-        return len(example.input_ids)
+        return sum(len(side.input_ids) for side in example.sides)
 
     def _tokenize(self, row: Row) -> Example:
         prompt, cut = self.prompter.fit(row.inputs)
@@ -161,7 +160,7 @@ class Seq2SeqEncoder(Encoder):
         return ids if len(ids) <= limit else [*ids[: limit - 1], self.prompter.end_of_turn]
 
     def length(self, example: Example) -> int:
-        return len(example.input_ids) + len(example.labels)
+        return sum(len(side.input_ids) + len(side.labels) for side in example.sides)
 
     def _unpadded(self, example: Example, mask: list[int]) -> Example:
         """Labels that were padded with the pad id, rather than ignored, lose that padding too."""

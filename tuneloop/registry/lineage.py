@@ -21,6 +21,8 @@ class Lineage(Record):
     """The same for DeepSpeed and Accelerate files."""
     base_model: str
     base_revision: str
+    reward: str | None = None
+    """What it was trained to please, pinned as the base model is."""
     git_commit: str | None
     git_changes: list[str]
     """Tracked files that differed from that commit."""
@@ -36,6 +38,7 @@ class Lineage(Record):
             "weights_sha256": self.weights_sha256,
             "base_model": self.base_model,
             "base_revision": self.base_revision,
+            **({"reward": self.reward} if self.reward else {}),
             "git_commit": self.git_commit or "none",
             "libraries": json.dumps(self.libraries),
             **{f"data.{split}": checksum for split, checksum in self.data.items()},

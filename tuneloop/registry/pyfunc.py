@@ -43,15 +43,13 @@ class TuneloopModel(PythonModel):
     _skip_type_hint_validation = True
 
     def load_context(self, context: Any) -> None:
-        self.runtime = load_runtime(Path(context.artifacts["runtime"]))
-        self.generator = self.runtime.Generator.load(Path(context.artifacts["model"]))
+        self.model = load_runtime(Path(context.artifacts["runtime"])).load(Path(context.artifacts["model"]))
         # A server calls from several threads, and a tokenizer holds its truncation setting between calls.
         self.lock = Lock()
 
     def predict(self, context: Any, model_input: list[Any], params: dict[str, Any] | None = None) -> list[str]:
-        decoding = self.runtime.Decoding(**(params or {}))
         with self.lock:
-            return [answer.text for answer in self.generator.generate(as_list(model_input), decoding)]
+            return list(self.model.predict(as_list(model_input), **(params or {})))
 
 
 set_model(TuneloopModel())

@@ -6,14 +6,14 @@ from typing import Any
 import mlflow.pyfunc
 from transformers.utils import logging as transformers_logging
 
+from tuneloop.config.chains import REFERENCE
 from tuneloop.errors import InputError
 from tuneloop.project import Project
-from tuneloop.registry import bundle
 from tuneloop.registry.connection import Connection
-from tuneloop.registry.versions import REFERENCE, Versions
+from tuneloop.registry.versions import BUNDLE, Versions
 
 
-def answer(project: Project, reference: str, request: Any, params: Mapping[str, Any]) -> tuple[int, str]:
+def answer(project: Project, reference: str, request: Any, params: Mapping[str, Any]) -> tuple[int, str | float]:
     """The version that `reference` names, and its output."""
     if not (parts := REFERENCE.fullmatch(reference)):
         raise InputError(f"{reference!r} names no model. Write NAME, NAME@ALIAS or NAME/VERSION.")
@@ -21,10 +21,13 @@ def answer(project: Project, reference: str, request: Any, params: Mapping[str, 
     version = versions.named(parts["alias"], int(parts["number"]) if parts["number"] else None)
     transformers_logging.disable_progress_bar()
     transformers_logging.set_verbosity_error()
-    with versions.files(version, bundle.FOLDER) as folder:
+    with versions.files(version, BUNDLE) as folder:
         model = mlflow.pyfunc.load_model(str(folder))
+        taken = {spec.name for spec in model.metadata.get_params_schema()}
+        if extra := [f"--{key.replace('_', '-')}" for key in params if key not in taken]:
+            raise InputError(f"{versions.name} gives a score, and has no use for {', '.join(extra)}.")
         try:
             [output] = model.predict([request], params=dict(params))
         except ValueError as error:
             raise InputError(str(error)) from error
-    return version.version, str(output)
+    return version.version, output

@@ -14,7 +14,8 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 from mlflow.utils.uri import is_local_uri
 from pydantic import BaseModel, Field
 
-from tuneloop.errors import InputError, suggest
+from tuneloop.cache.store import Store
+from tuneloop.errors import NoSuchVersion, RunError, suggest
 from tuneloop.evaluation.metrics import METRICS
 from tuneloop.files import clone
 from tuneloop.registry.connection import MISSING, Connection
@@ -23,7 +24,10 @@ from tuneloop.registry.verdict import FILE, REPORT, Verdict
 CHAMPION = "champion"
 FORMAT = "tuneloop.format"
 JUDGED = "tuneloop.judged."
-REFERENCE = re.compile(r"(?:models:/)?(?P<name>[^@/]+)(?:@(?P<alias>.+)|/(?P<number>\d+))?")
+CONTENTS = "tuneloop.model_digest"
+BUNDLE = "model"
+WEIGHTS = f"{BUNDLE}/artifacts/model"
+"""Where a run keeps the MLflow model, and the Hugging Face folder inside that."""
 
 
 class Version(BaseModel):
@@ -38,6 +42,11 @@ class Version(BaseModel):
     created: datetime
     run_id: str
     tags: dict[str, str] = Field(exclude=True)
+
+    @property
+    def contents(self) -> str | None:
+        """The hash of its Hugging Face folder. None for a version that tuneloop did not register."""
+        return self.tags.get(CONTENTS)
 
 
 class Versions:
@@ -65,12 +74,13 @@ class Versions:
             if version.version == number or (number is None and alias in version.aliases):
                 return version
         if not versions:
-            raise InputError(f"No model {self.name!r} is registered. `tuneloop run` trains one.")
+            raise NoSuchVersion(f"No model {self.name!r} is registered. `tuneloop run` trains one.", self.name)
         valid = [f"{self.name}@{a}" for v in versions for a in v.aliases] + [
             f"{self.name}/{v.version}" for v in versions
         ]
         wanted = f"{self.name}@{alias}" if number is None else f"{self.name}/{number}"
-        raise InputError(f"There is no {wanted}. {suggest(wanted, valid)} `tuneloop models` shows each verdict.")
+        mend = f"{suggest(wanted, valid)} `tuneloop models` shows each verdict."
+        raise NoSuchVersion(f"There is no {wanted}. {mend}", self.name)
 
     def create(self, source: str, run_id: str, tags: Mapping[str, str]) -> Version:
         with self.connection.errors():
@@ -125,6 +135,17 @@ class Versions:
                     found = Path(self.client.download_artifacts(version.run_id, path, scratch))
             yield found
 
+    @contextmanager
+    def weights(self, version: Version) -> Iterator[Path]:
+        """A version's Hugging Face folder, once it is known to be whole."""
+        with self.files(version, WEIGHTS) as folder:
+            if Store(self.connection.project).digest(folder.parent, folder.name) != version.contents:
+                raise RunError(
+                    f"Version {version.version} of {self.name} is not as it was registered. Restore its files, or "
+                    f"move @{CHAMPION}."
+                )
+            yield folder
+
     def _model(self) -> Any:
         try:
             return self.client.get_registered_model(self.name)
@@ -135,11 +156,12 @@ class Versions:
 
 
 def _verdict_tags(verdict: Verdict) -> dict[str, str]:
+    shown = {*METRICS, *verdict.comparisons}
     return {
         "verdict": verdict.verdict,
         "reason": verdict.reason,
         "metric": verdict.metric,
-        "metrics": json.dumps({name: value for name, value in verdict.metrics.items() if name in METRICS}),
+        "metrics": json.dumps({name: value for name, value in verdict.metrics.items() if name in shown}),
     }
 
 

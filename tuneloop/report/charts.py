@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from tuneloop.evaluation.gate import Comparison
+from tuneloop.launch.events import Step, Validation
 from tuneloop.training.job import History
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 860, 260, 56, 20, 12, 28
@@ -33,7 +34,7 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class LossChart:
+class Chart:
     x: Axis
     y: Axis
     training: Sequence[tuple[float, float]]
@@ -42,14 +43,18 @@ class LossChart:
     height: int = HEIGHT
 
     @classmethod
-    def of(cls, history: History) -> "LossChart":
-        """A long run is averaged over neighbouring steps, to keep the page small."""
+    def of(cls, history: History, name: str) -> "Chart":
+        """The loss or a measure, by step. A long run is averaged over neighbouring steps, to keep the page small."""
+
+        def value(point: Step | Validation) -> float:
+            return point.loss if name == "loss" else point.measures[name]
+
         size = math.ceil(history.step / MOST_POINTS)
         groups = [history.steps[at : at + size] for at in range(0, history.step, size)]
-        training = [(fmean(s.step for s in group), fmean(s.loss for s in group)) for group in groups]
-        validation = [(point.step, point.loss) for point in history.validations]
-        losses = [loss for _, loss in [*training, *validation]]
-        x, y = Axis(1, history.step, LEFT, WIDTH - RIGHT), Axis(min(losses), max(losses), HEIGHT - BOTTOM, TOP)
+        training = [(fmean(step.step for step in group), fmean(map(value, group))) for group in groups]
+        validation = [(point.step, value(point)) for point in history.validations]
+        values = [value for _, value in [*training, *validation]]
+        x, y = Axis(1, history.step, LEFT, WIDTH - RIGHT), Axis(min(values), max(values), HEIGHT - BOTTOM, TOP)
         return cls(x, y, [(x(s), y(v)) for s, v in training], [(x(s), y(v)) for s, v in validation])
 
 

@@ -10,9 +10,10 @@ from tuneloop.data.report import REASONS, DataReport
 from tuneloop.evaluation.gate import Pair
 from tuneloop.evaluation.job import Prediction, combine
 from tuneloop.evaluation.metrics import METRICS
+from tuneloop.recipes import RECIPES
 from tuneloop.registry.lineage import Lineage
 from tuneloop.registry.verdict import Verdict
-from tuneloop.report.charts import LossChart, gain_axis
+from tuneloop.report.charts import Chart, gain_axis
 from tuneloop.training.job import Summary
 
 EXAMPLES_SHOWN = 5
@@ -28,7 +29,9 @@ def render(verdict: Verdict, pairs: Sequence[Pair], summary: Summary, data: Data
     def score(row: Prediction) -> float:
         return combine([row.scores[verdict.metric]])
 
-    sign = METRICS[verdict.metric].sign
+    judged, history = verdict.comparisons.get(verdict.metric), summary.history
+    sign, recipe = -1 if judged and judged.better == "lower" else 1, RECIPES[lineage.params["recipe"]]
+    shown = [point for point in history.validations if point.step <= summary.exported_step]
     changes = [Change(sign * (score(ours) - score(theirs)), ours, theirs) for ours, theirs in pairs]
     changes.sort(key=lambda change: change.gain)
     environment = Environment(
@@ -45,8 +48,9 @@ def render(verdict: Verdict, pairs: Sequence[Pair], summary: Summary, data: Data
         lineage=lineage,
         params=yaml.dump(lineage.params),
         reasons=REASONS,
-        metrics=METRICS,
-        chart=LossChart.of(summary.history),
+        by_class=[name for name in verdict.metrics if name not in METRICS and name not in verdict.comparisons],
+        charts=[(name, unit, Chart.of(history, name)) for name, unit in recipe.curves.items()],
+        samples=shown[-1].samples if shown else [],
         gain_axis=gain_axis,
         score=score,
         improved=[change for change in reversed(changes) if change.gain > 0][:EXAMPLES_SHOWN],

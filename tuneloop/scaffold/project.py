@@ -4,10 +4,14 @@ import logging
 import re
 import shutil
 import subprocess
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tuneloop import user_code
+from tuneloop.config import chains, checks
 from tuneloop.config.params import NAME, NAME_RULE, Params
+from tuneloop.config.schema import FUNCTION
 from tuneloop.data import sources
 from tuneloop.errors import InputError, ParamsError, RunError
 from tuneloop.project import Project
@@ -18,42 +22,89 @@ from tuneloop.versioning.setup import add_data, init_dvc
 log = logging.getLogger(__name__)
 
 
-def create(
-    folder: Path, *, preset: str | None, recipe: str | None, model: str | None, data: str | None, name: str | None
-) -> str:
-    """Returns the pipeline's name. All that was given is checked before anything is written."""
+@dataclass(frozen=True)
+class Choices:
+    """What `tuneloop init` was given. Each beats the preset's."""
+
+    preset: str | None = None
+    recipe: str | None = None
+    model: str | None = None
+    data: str | None = None
+    name: str | None = None
+    reward: str | None = None
+    label: str | None = None
+
+
+def create(folder: Path, choices: Choices) -> list[str]:
+    """Returns the pipelines' names. All that was given is checked before anything is written."""
     project = Project(folder.resolve())
     if project.params_file.exists():
         raise InputError(f"{folder / 'params.yaml'} exists already. Add a pipeline to it, or name another folder.")
     if not shutil.which("git"):
         raise RunError("A project needs git, and there is none on PATH. Install it.")
-    name = name or preset or _name_for(project.root)
-    if not NAME.fullmatch(name):
-        raise ParamsError(f"--name: {NAME_RULE}")
-    comment, pipeline = presets.load(preset) if preset else ("", dict[str, Any](model={}, data={}))
-    pipeline["recipe"] = recipe or pipeline["recipe"]
-    if model:
-        pipeline["model"]["name"] = _from_project(project, model) if Project(Path()).path(model).exists() else model
-    if data:
-        pipeline["data"]["train"] = _data_source(project, data)
-    text = params_file.render(name, pipeline, comment)
-    source = Params(text).pipeline(name).data.train
+    comment, pipelines = _pipelines(project, choices)
+    text = params_file.render(pipelines, comment)
+    params = Params(text)
+    checked = [params.pipeline(name) for name in pipelines]
+    if choices.reward and FUNCTION.fullmatch(choices.reward):
+        user_code.find(project.root, "--reward", choices.reward)
 
     project.root.mkdir(parents=True, exist_ok=True)
-    path = project.path(source)
-    if not data and path.name in samples.SAMPLES:
-        samples.write(path)
-    elif not data:
-        log.warning("Put your rows in %s, or set data.train.", folder / source)
+    paths = {project.path(each.data.train): folder / each.data.train for each in checked}
+    for path, shown in paths.items() if not choices.data else ():
+        if path.name in samples.SAMPLES:
+            samples.write(path)
+        else:
+            log.warning("Put your rows in %s, or set data.train.", shown)
     _init_git(project)
     init_dvc(project)
     project.params_file.write_text(text, encoding="utf-8")
     dvc_file.sync(project)
-    if path.exists() and path.is_relative_to(project.root):
-        add_data(project, path)
-    elif path.exists():
-        log.info("%s is read where it is. For DVC to keep its versions, move it here and `dvc add` it.", data)
-    return name
+    for path in filter(Path.exists, paths):
+        if path.is_relative_to(project.root):
+            add_data(project, path)
+        else:
+            log.info(
+                "%s is read where it is. For DVC to keep its versions, move it here and `dvc add` it.", choices.data
+            )
+    return list(pipelines)
+
+
+def _pipelines(project: Project, choices: Choices) -> tuple[str, dict[str, Any]]:
+    comment, pipelines = (
+        presets.load(choices.preset) if choices.preset else ("", {_name_for(project.root): {"model": {}, "data": {}}})
+    )
+    if len(pipelines) > 1 and (choices.name or choices.recipe or choices.reward):
+        raise ParamsError(f"--preset: {choices.preset} has several pipelines, so it takes only --model and --data.")
+    if choices.name:
+        pipelines = dict(zip([choices.name], pipelines.values(), strict=True))
+    if not all(map(NAME.fullmatch, pipelines)):
+        raise ParamsError(f"--name: {NAME_RULE}")
+    for pipeline in pipelines.values():
+        pipeline["recipe"] = choices.recipe or pipeline["recipe"]
+        # A later link of a chain keeps building on the earlier one.
+        if choices.model and "model.name" not in chains.references(pipeline):
+            pipeline["model"]["name"] = _model(project, choices.model)
+        if choices.data:
+            pipeline["data"]["train"] = _data_source(project, choices.data)
+        _add_reward(project, pipeline, choices)
+    return comment, pipelines
+
+
+def _add_reward(project: Project, pipeline: dict[str, Any], choices: Choices) -> None:
+    """To learn from, where the recipe does, and otherwise to be scored on."""
+    learns = "reward" in checks.recipe_of(pipeline).sections
+    if choices.reward:
+        is_function = FUNCTION.fullmatch(choices.reward)
+        reward = {"function": choices.reward} if is_function else {"model": _model(project, choices.reward)}
+        section = pipeline if learns else pipeline.setdefault("evaluate", {})
+        section["reward"] = reward | ({"label": choices.label} if choices.label else {})
+    elif choices.label or (learns and "reward" not in pipeline):
+        raise ParamsError("Give --reward: a classifier with its --label, a reward model, or a function as module:name.")
+
+
+def _model(project: Project, text: str) -> str:
+    return _from_project(project, text) if Project(Path()).path(text).exists() else text
 
 
 def _name_for(folder: Path) -> str:

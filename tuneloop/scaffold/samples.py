@@ -1,4 +1,4 @@
-"""Synthetic sample data: made-up support tickets, put together from phrases by a seeded generator."""
+"""Synthetic sample data: made-up support tickets and reviews, put together from phrases by a seeded generator."""
 
 import json
 import re
@@ -72,6 +72,19 @@ ASIDES = (
     "Your shop in {city} told me to write to you.",
     "I am away until next {other_day}.",
 )
+BRUSH_OFFS = (
+    "So your {product} {fault}.",
+    "We doubt that your {product} {fault}.",
+    "It is not our fault that your {product} {fault}.",
+)
+DISMISSALS = ("Read the manual.", "There is nothing that we can do.", "Do not write again.", "Buy another one.")
+REVIEW_OPENINGS = (
+    "I bought the {product} {bought}, and it is",
+    "The {product} that I got {bought} was",
+    "I tried this {product} {bought}. I think",
+    "My review of the {product}, bought {bought}: it",
+    "We unpacked our {product} {bought} and found",
+)
 
 
 @dataclass(frozen=True)
@@ -114,7 +127,22 @@ def entities_row(random: Random) -> dict[str, str]:
 
 
 def reply_row(random: Random) -> dict[str, str]:
+    return _reply(ticket(random))
+
+
+def preference_row(random: Random) -> dict[str, str]:
     made = ticket(random)
+    row, brush_off = _reply(made), random.choice(BRUSH_OFFS).format(product=made.product, fault=made.fault)
+    return row | {"chosen": row["output"], "rejected": f"{brush_off} {random.choice(DISMISSALS)}"}
+
+
+def opening_row(random: Random) -> dict[str, str]:
+    product, when = random.choice(PRODUCTS), random.choice([*DAYS, *CITIES])
+    bought = f"on {when}" if when in DAYS else f"in {when}"
+    return {"prompt": random.choice(REVIEW_OPENINGS).format(product=product, bought=bought)}
+
+
+def _reply(made: Ticket) -> dict[str, str]:
     reply = (
         f"We are sorry that your {made.product} {made.fault}. {PROMISES[made.wish]} Please quote order {made.order}."
     )
@@ -125,6 +153,8 @@ SAMPLES: dict[str, Callable[[Random], dict[str, str]]] = {
     "tickets.jsonl": summary_row,
     "ticket_entities.jsonl": entities_row,
     "ticket_replies.jsonl": reply_row,
+    "ticket_preferences.jsonl": preference_row,
+    "review_openings.jsonl": opening_row,
 }
 
 

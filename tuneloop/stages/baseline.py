@@ -1,18 +1,23 @@
 """What a candidate has to beat."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tuneloop.base_model import Pretrained
+from tuneloop import hub
+from tuneloop.base_model import Base, Pretrained
 from tuneloop.cache.store import Output
-from tuneloop.errors import RunError
-from tuneloop.registry import bundle
-from tuneloop.registry.versions import CHAMPION, Version, Versions
-from tuneloop.stages import evaluate
+from tuneloop.config.schema import ModelParams
+from tuneloop.errors import InputError, RunError
+from tuneloop.registry import lineage
+from tuneloop.registry.versions import BUNDLE, CHAMPION, Version, Versions
+from tuneloop.stages import evaluate, inputs
 from tuneloop.stages.run import PipelineRun
 
-CONTENTS, REPLACED = "tuneloop.model_digest", "tuneloop.replaced"
+log = logging.getLogger(__name__)
+
+REPLACED = "tuneloop.replaced"
 NO_VERSION = "none"
 
 
@@ -32,7 +37,7 @@ def score(run: PipelineRun, data: Output, versions: Versions, rival: Version | N
 
 def _registered(run: PipelineRun, versions: Versions, version: Version) -> evaluate.Subject:
     name = f"Version {version.version} of {run.name}"
-    if CONTENTS not in version.tags:
+    if not version.contents:
         raise RunError(
             f"{name} is the champion, but tuneloop did not register it, and cannot score it. Rename the "
             "pipeline, or remove the alias and name that model's weights as model.name."
@@ -40,9 +45,30 @@ def _registered(run: PipelineRun, versions: Versions, version: Version) -> evalu
 
     @contextmanager
     def opened() -> Iterator[tuple[Pretrained, Path]]:
-        with versions.files(version, bundle.WEIGHTS) as folder:
-            if run.store.digest(folder.parent, folder.name) != version.tags[CONTENTS]:
-                raise RunError(f"{name} is not as it was registered. Restore its files, or move @{CHAMPION}.")
+        with versions.weights(version) as folder:
             yield Pretrained(location=str(folder)), folder
 
-    return evaluate.Subject(f"evaluate version {version.version}", version.tags[CONTENTS], opened)
+    reference = _reference(run, versions, version) if run.recipe.has_reference else None
+    return evaluate.Subject(f"evaluate version {version.version}", version.contents, opened, reference)
+
+
+def _reference(run: PipelineRun, versions: Versions, version: Version) -> Base | None:
+    """What the rival was trained from. Against today's base, the distance between two bases would count as its own."""
+    with versions.files(version, f"{BUNDLE}/{lineage.FILE}") as file:
+        origin = lineage.Lineage.read(file)
+    params = ModelParams.model_validate(origin.params["model"]).but(name=origin.base_model)
+    if (origin.base_revision, params.config) == (run.base.revision, run.params.model.config):
+        return run.base
+    try:
+        commit = origin.base_revision if hub.COMMIT.fullmatch(origin.base_revision) else None
+        base = inputs.model(run.project, params.but(revision=commit))
+        if base.revision == origin.base_revision:
+            return base
+        problem = "Its files have changed."
+    except InputError as error:
+        problem = str(error)
+    log.warning(
+        "Version %d cannot be held against %s, which it was trained from, so it has no KL or margin. %s",
+        version.version, origin.base_model, problem,
+    )  # fmt: skip
+    return None

@@ -82,7 +82,7 @@ def _fit(run: PipelineRun, devices: dict[str, Device]) -> Fit:
         problems.append("train.precision: DeepSpeed cannot use fp16 on this CPU. Use auto.")
     device = torch.device("cuda:0" if on_gpu else "cpu")
     chosen = precision.choose(run.params.train.precision, device, run.base)
-    memory = estimate(run.params, run.base, chosen, run.recipe.example_length(run.params.data), on_gpu)
+    memory = estimate(run.params, run.base, chosen, on_gpu)
     available = devices[str(device)].memory // (1 if on_gpu else launch.processes)
     if memory.total - memory.activations > available:
         problems.append(

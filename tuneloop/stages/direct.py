@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from tuneloop.cache.store import Output
 from tuneloop.project import Project
-from tuneloop.stages import evaluate, prepare, train
+from tuneloop.stages import evaluate, prepare, train, upstream
 from tuneloop.stages.announce import announce, announce_notes
 from tuneloop.stages.run import PipelineRun, exclusively
 
@@ -19,6 +19,9 @@ def run_until(project: Project, name: str, last: str) -> tuple[list[Output], "Re
 
 def run_stages(run: PipelineRun, last: str = "register") -> tuple[list[Output], "Result | None"]:
     outputs: list[Output] = []
+    upstream.record(run)
+    if last == "upstream":
+        return outputs, None
     for stage in (prepare, train, evaluate):
         work = stage.plan(run, *outputs)
         outputs.append(run.store.get(work, run.force))

@@ -5,14 +5,14 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tuneloop.base_model import Pretrained
+from tuneloop.base_model import Base, Pretrained
 from tuneloop.cache.code import code_digest
 from tuneloop.cache.digests import digest
 from tuneloop.cache.store import Output, Work
 from tuneloop.config.schema import LaunchParams
 from tuneloop.data import DATA, SPEC, TEST
 from tuneloop.evaluation.job import METRICS_FILE, PREDICTIONS, EvaluateJob
-from tuneloop.evaluation.metrics import METRICS
+from tuneloop.evaluation.metrics import METRICS, built_in
 from tuneloop.files import remove
 from tuneloop.recipes import RECIPES
 from tuneloop.stages.backoff import within_memory
@@ -29,12 +29,15 @@ class Subject:
     digest: str
     open: Callable[[], AbstractContextManager[tuple[Pretrained, Path]]]
     """Gives the model and the folder of its template. Called only if it must be scored, as it may download."""
+    reference: Base | None = None
+    """What it was trained from."""
+    is_base: bool = False
 
 
 def plan(run: PipelineRun, data: Output, model: Output) -> Work:
     folder = model.path / MODEL
     candidate = Subject(
-        "evaluate", model.digest(MODEL), lambda: nullcontext((Pretrained(location=str(folder)), folder))
+        "evaluate", model.digest(MODEL), lambda: nullcontext((Pretrained(location=str(folder)), folder)), run.base
     )
     return replace(plan_for(run, data, candidate), published_in=run.artifacts)
 
@@ -42,18 +45,26 @@ def plan(run: PipelineRun, data: Output, model: Output) -> Work:
 def base_model(run: PipelineRun, data: Output) -> Subject:
     """The base model, prompted as the candidate is."""
     identity = digest([run.base.identity, data.digest(f"{DATA}/{SPEC}")])
-    return Subject("evaluate the base model", identity, lambda: nullcontext((run.base, data.path / DATA)))
+    return Subject("evaluate the base model", identity, lambda: nullcontext((run.base, data.path / DATA)), is_base=True)
 
 
 def plan_for(run: PipelineRun, data: Output, subject: Subject) -> Work:
     params, recipe = run.params, run.recipe
     max_target_length = params.data.max_target_length or params.data.max_length
-    parts = [RECIPES.paths[params.recipe], recipe.objective(run.base.encoder_decoder)]
+    reference = subject.reference if recipe.has_reference else None
+    metrics = [METRICS.paths[name] for name in built_in(recipe.metrics, params.evaluate)]
     inputs = {
-        "model": subject.digest,
+        "model": [subject.digest, reference and reference.identity],
         "rows": data.digest(f"{DATA}/{TEST}"),
-        "params": [params.recipe, params.evaluate, max_target_length, params.data.none_word],
-        "code": code_digest(__name__, EvaluateJob.module, *parts, *(METRICS.paths[name] for name in recipe.metrics)),
+        "params": [
+            params.recipe,
+            params.evaluate.decoding,
+            params.evaluate.limit,
+            max_target_length,
+            params.data.none_word,
+        ],
+        "judges": [run.test_reward and run.test_reward.identity, [own.identity for own in run.own_metrics.values()]],
+        "code": code_digest(__name__, EvaluateJob.module, RECIPES.paths[params.recipe], recipe.examiner, *metrics),
     }
 
     def build(folder: Path) -> None:
@@ -68,6 +79,10 @@ def plan_for(run: PipelineRun, data: Output, subject: Subject) -> Work:
                 evaluate=params.evaluate,
                 max_target_length=max_target_length,
                 none_word=params.data.none_word,
+                is_base=subject.is_base,
+                reference=reference,
+                reward=run.test_reward,
+                own_metrics=run.own_metrics,
             )
             within_memory(job, lambda job: run_shown(subject.label, job, run.workplace / "evaluate"))
         remove(run.workplace / "evaluate")

@@ -10,13 +10,15 @@ from tuneloop.cache.store import Output
 from tuneloop.data import DATA, SPEC, report
 from tuneloop.evaluation import gate
 from tuneloop.evaluation.job import read_metrics, read_predictions
+from tuneloop.evaluation.metrics import directions
+from tuneloop.evaluation.metrics.base import Better
 from tuneloop.files import write_atomically
 from tuneloop.registry import bundle
 from tuneloop.registry.connection import Connection
 from tuneloop.registry.lineage import Lineage, git_state
 from tuneloop.registry.runs import Run
 from tuneloop.registry.verdict import FILE, REPORT, Outcome, Verdict
-from tuneloop.registry.versions import CHAMPION, JUDGED, Version, Versions
+from tuneloop.registry.versions import CHAMPION, CONTENTS, JUDGED, Version, Versions
 from tuneloop.report.page import render
 from tuneloop.stages import baseline
 from tuneloop.stages.result import Result
@@ -75,13 +77,17 @@ class Candidate:
     @cached_property
     def case(self) -> str:
         """Names the question put to the gate: these weights, test rows and gate params."""
-        return digest([self.scores.manifest.fingerprint, self.run.params.gate, code_digest(gate.__name__)])[:32]
+        asked = [self.scores.manifest.fingerprint, self.run.params.gate, self.directions]
+        return digest([*asked, code_digest(gate.__name__)])[:32]
+
+    @cached_property
+    def directions(self) -> dict[str, Better]:
+        return directions(self.run.recipe.metrics, self.run.params.evaluate)
 
     @cached_property
     def serving(self) -> str:
         """All but the weights that decides what the registered model answers."""
-        evaluate = self.run.params.evaluate
-        return digest([self.model.digest(f"{MODEL}/{SPEC}"), evaluate.max_new_tokens, evaluate.num_beams])[:32]
+        return digest([self.model.digest(f"{MODEL}/{SPEC}"), self.run.params.evaluate.decoding])[:32]
 
     @cached_property
     def lineage(self) -> Lineage:
@@ -90,7 +96,8 @@ class Candidate:
             params=run.params.model_dump(),
             data={split: source.digest for split, source in run.sources.items()},
             files=run.foreign.files,
-            base_model=run.params.model.name,
+            base_model=run.base.name,
+            reward=run.method.reward.lineage if run.method.reward else None,
             base_revision=run.base.revision,
             git_commit=commit,
             git_changes=changes,
@@ -108,7 +115,7 @@ class Candidate:
 
     def _upload(self, tracked: Run) -> tuple[str, dict[str, str]]:
         source = bundle.upload(tracked, self.model.path / MODEL, self.lineage, self.run.params.evaluate)
-        return source, {**self.lineage.tags, baseline.CONTENTS: self.model.digest(MODEL), SERVING: self.serving}
+        return source, {**self.lineage.tags, CONTENTS: self.model.digest(MODEL), SERVING: self.serving}
 
     def _promote(self, version: Version, rival: Version | None) -> None:
         """A version that passes with other generation settings than its first is served with those that passed."""
@@ -133,7 +140,7 @@ class Candidate:
     def _judge(self, version: Version, rival: Version | None, rival_scores: Output) -> None:
         run, reigning = self.run, CHAMPION in version.aliases
         ours, theirs = read_predictions(self.scores.path), read_predictions(rival_scores.path)
-        decision = gate.decide(ours, theirs, run.params.gate)
+        decision = gate.decide(ours, theirs, run.params.gate, self.directions)
         outcome: Outcome
         if decision.outcome != "passed":
             outcome, note = decision.outcome, " It was promoted earlier, and stays champion." if reigning else ""
@@ -148,7 +155,7 @@ class Candidate:
             weights_sha256=self.summary.weights_sha256,
             verdict=outcome,
             reason=decision.reason + note,
-            against=f"version {rival.version}" if rival else "the base model",
+            against=f"version {rival.version}" if rival else "chance" if run.recipe.scorer else "the base model",
             metrics=read_metrics(self.scores.path),
             baseline=read_metrics(rival_scores.path),
             gate=run.params.gate,

@@ -17,6 +17,9 @@ from tuneloop.training.job import SUMMARY, Summary, TrainJob
 
 log = logging.getLogger(__name__)
 
+SHOWN = 100
+"""Characters of a sample's prompt, and of its response."""
+
 
 def run_shown(label: str, job: Job, workplace: Path, recorders: Sequence[Recorder] = ()) -> None:
     recent: deque[Step] = deque(maxlen=10)
@@ -30,15 +33,25 @@ def run_shown(label: str, job: Job, workplace: Path, recorders: Sequence[Recorde
             case Step():
                 recent.append(event)
                 speed = sum(step.tokens for step in recent) / sum(step.seconds for step in recent)
-                meter.update(event.step, event.total, f"loss {event.loss:.4f}", f"{speed:,.0f} tokens/s")
+                meter.update(
+                    event.step, event.total, f"loss {event.loss:.4f}", *_headlines(event), f"{speed:,.0f} tokens/s"
+                )
             case Validation():
-                log.info("Validation loss %.4f after step %d.", event.loss, event.step)
+                figures = ", ".join([f"loss {event.loss:.4f}", *_headlines(event)])
+                log.info("Validation %s after step %d.", figures, event.step)
+                for sample in event.samples[:1]:
+                    log.info("  %r → %r", sample.prompt[-SHOWN:], sample.after[:SHOWN])
         if isinstance(event, Step | Validation):
             for record in recorders:
                 record(event)
 
     with Meter(label) as meter:
         run_job(job, workplace, show)
+
+
+def _headlines(point: Step | Validation) -> list[str]:
+    """A recipe lists its most telling measures first."""
+    return [f"{name} {value:.3g}" for name, value in list(point.measures.items())[:2]]
 
 
 def run_tracked(run: PipelineRun, job: TrainJob, fingerprint: str) -> None:

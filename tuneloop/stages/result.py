@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BaseModel
 
 from tuneloop.console import redact
 from tuneloop.registry.verdict import Verdict
@@ -18,3 +18,17 @@ class Result(Verdict):
     """Today's, which may have followed a verdict that is only being repeated."""
     artifacts: Path
     tracking_uri: Annotated[str, AfterValidator(redact)]
+
+
+class Skipped(BaseModel):
+    """In place of a result, for a pipeline whose upstream was run and earned no champion."""
+
+    name: str
+    reason: str
+    stages: dict[str, str] = dict.fromkeys(("prepare", "train", "evaluate", "register"), "skipped")
+    metrics: dict[str, float] = {}
+    baseline: dict[str, float] = {}
+    version: None = None
+    promoted: bool = False
+    champion: None = None
+    weights_sha256: None = None

@@ -4,15 +4,18 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from tuneloop import base_model
+from tuneloop import user_code
 from tuneloop.base_model import Base
 from tuneloop.cache.store import Store
+from tuneloop.config import chains
 from tuneloop.config.params import Params
 from tuneloop.config.schema import Pipeline
 from tuneloop.data import sources
 from tuneloop.errors import ParamsError
 from tuneloop.project import Project, in_experiment
 from tuneloop.recipes import RECIPES
+from tuneloop.recipes.method import Method
+from tuneloop.stages import inputs
 
 
 class PipelineRun:
@@ -21,11 +24,21 @@ class PipelineRun:
     ) -> None:
         self.project, self.name, self.overrides, self.force = project, name, overrides, force
         self.promote = promote and not in_experiment()
-        written, self.foreign = Params.read(project.params_file).resolve(name, overrides)
+        params = Params.read(project.params_file)
+        written, self.foreign = params.resolve(name, overrides)
+        chains.in_order(params, [name], overrides)
         self.recipe = RECIPES[written.recipe]
         self.sources = sources.resolve(project, written.data)
-        self.base = base_model.resolve(project, written.model)
-        self.params = _fitted(written, self.base)
+        self.base = inputs.model(project, written.model)
+        self.params = self.recipe.fit(_fitted(written, self.base), self.base)
+        reward, evaluate = written.reward and inputs.reward(project, written.reward, "reward"), written.evaluate
+        self.method = Method(reward=reward, ppo=written.ppo, dpo=written.dpo)
+        self.test_reward = reward
+        if evaluate.reward and evaluate.reward != written.reward:
+            self.test_reward = inputs.reward(project, evaluate.reward, "evaluate.reward")
+        self.own_metrics = {
+            m.name: user_code.find(project.root, "evaluate.metrics", m.function) for m in evaluate.metrics
+        }
         self.store = Store(project)
 
     @property
@@ -37,9 +50,10 @@ class PipelineRun:
         return self.project.workplace(self.name)
 
     def is_current(self) -> bool:
-        """Whether a run that started now would have the same params, data and base model."""
+        """Whether a run that started now would have the same params, and all that they name."""
         now = PipelineRun(self.project, self.name, self.overrides)
-        return all(getattr(now, part) == getattr(self, part) for part in ("params", "foreign", "sources", "base"))
+        parts = ("params", "foreign", "sources", "base", "method", "test_reward", "own_metrics")
+        return all(getattr(now, part) == getattr(self, part) for part in parts)
 
 
 def exclusively(project: Project, name: str) -> AbstractContextManager[None]:
@@ -52,8 +66,12 @@ def _fitted(params: Pipeline, base: Base) -> Pipeline:
     name, data = params.model.name, params.data
     if RECIPES[params.recipe].encoder_decoder not in (None, base.encoder_decoder):
         kind = "an encoder-decoder" if base.encoder_decoder else "not an encoder-decoder"
-        fitting = [other for other, recipe in RECIPES.items() if recipe.encoder_decoder == base.encoder_decoder]
-        raise ParamsError(f"recipe: {params.recipe} cannot train {name}, which is {kind}. Use {' or '.join(fitting)}.")
+        fitting = [other for other, recipe in RECIPES.items() if recipe.encoder_decoder in (None, base.encoder_decoder)]
+        raise ParamsError(
+            f"recipe: {params.recipe} cannot train {name}, which is {kind}. Use one of: {', '.join(fitting)}."
+        )
+    if base.classifies and not RECIPES[params.recipe].scorer:
+        raise ParamsError(f"model.name: {name} gives scores, and {params.recipe} trains a model that writes text.")
     for key in ("precision", "export_precision"):
         if getattr(params.train, key) == "fp16" and base.overflows_in_fp16:
             raise ParamsError(f"train.{key}: T5 models such as {name} overflow in fp16. Use bf16 or fp32.")

@@ -25,6 +25,7 @@ def plan(run: PipelineRun, data: Output) -> Work:
         "data": data.digest(*READS),
         "model": [run.base.identity, params.model.model_dump(exclude={"name", "revision"})],
         "params": params.train.model_dump(exclude={"accelerate_config", *HOUSEKEEPING}),
+        "method": run.method.identity,
         "files": list(run.foreign.files.values()),
         "code": code_digest(__name__, TrainJob.module, objective, STRATEGIES.paths[params.train.strategy]),
     }
@@ -58,5 +59,6 @@ def job_for(run: PipelineRun, data: Output, output: Path, workplace: Path) -> Tr
         train=run.params.train,
         data=data.path / DATA,
         workplace=workplace,
+        method=run.method,
         deepspeed_tuning=run.foreign.tuning,
     )

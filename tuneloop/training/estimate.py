@@ -9,6 +9,7 @@ from pydantic import BaseModel, computed_field
 from tuneloop.base_model import Base
 from tuneloop.config.schema import Pipeline
 from tuneloop.loading import load_config
+from tuneloop.recipes import RECIPES
 from tuneloop.runtime import auto_class
 from tuneloop.training import models
 from tuneloop.training.precision import DTYPES
@@ -34,21 +35,23 @@ class Estimate(BaseModel):
         return self.weights + self.gradients + self.optimizer + self.activations
 
 
-def estimate(params: Pipeline, base: Base, precision: str, tokens: int, on_gpu: bool) -> Estimate:
-    """`tokens` is the length of the longest example."""
+def estimate(params: Pipeline, base: Base, precision: str, on_gpu: bool) -> Estimate:
+    recipe = RECIPES[params.recipe]
+    footprint = recipe.footprint(params)
     train, ranks, size = params.train, params.launch.world_size, DTYPES[precision].itemsize
     with torch.device("meta"):
-        model = auto_class(base.encoder_decoder).from_config(
+        model = auto_class(base.encoder_decoder, recipe.scorer).from_config(
             load_config(base), trust_remote_code=base.trust_remote_code
         )
         blocks = list(models.blocks(model))
         matrices = [layer.get_parameter("weight") for layer in models.linear_layers(model).values()]
         outputs = sum(map(_width, models.linear_layers(model).values()))
-        vocabulary = model.get_output_embeddings().weight.shape[0]
+        vocabulary = 0 if recipe.scorer else model.get_output_embeddings().weight.shape[0]
         if params.model.lora:
             model = models.add_lora(model, params.model.lora, train.seed)
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     frozen = (sum(weight.numel() for weight in model.parameters()) - trained) * size
+    frozen += footprint.frozen_copy * trained * (size if train.strategy == "deepspeed" else 4)
     if params.model.quantize:
         frozen -= sum(matrix.numel() for matrix in matrices) * (size - QUANTIZED_BYTES[params.model.quantize])
 
@@ -72,7 +75,7 @@ def estimate(params: Pipeline, base: Base, precision: str, tokens: int, on_gpu: 
         outside = sum(weight.numel() for weight in model.parameters()) - sum(in_blocks)
         weights += (outside + 2 * max(in_blocks, default=0)) * size
 
-    held = tokens * min(params.launch.micro_batch_size, math.ceil(train.batch_size / ranks))
+    held = footprint.tokens * min(params.launch.micro_batch_size, math.ceil(footprint.examples / ranks))
     kept = outputs * KEPT_FOR_EACH_OUTPUT * size
     if train.gradient_checkpointing and blocks:
         kept = kept / len(blocks) + len(blocks) * model.get_input_embeddings().weight.shape[1] * size

@@ -13,6 +13,7 @@ from tuneloop.data import trained_on
 from tuneloop.files import remove
 from tuneloop.launch.events import Notice
 from tuneloop.loading import load_tokenizer
+from tuneloop.recipes.objectives.base import NETWORK
 from tuneloop.runtime import SPEC_FILE, Prompter, Spec, generation_config
 from tuneloop.training import models, precision
 from tuneloop.training.job import ADAPTER, EPOCHS
@@ -31,17 +32,24 @@ def export(strategy: Strategy, folder: Path) -> None:
             pass
         return
     model = models.load(job, torch.float32)
-    parameters = dict(models.network_of(model).named_parameters())
+    parameters = dict(models.network_of(model).named_parameters(prefix=NETWORK))
     for name, weight in strategy.trained_weights():
-        parameters[name].copy_(weight)
+        # The rest, such as a value head, only serves the training.
+        if name.startswith(f"{NETWORK}."):
+            parameters[name].copy_(weight)
         strategy.world.beat()
     if job.model.lora:
         _save_adapter(model, job.base.commit, folder / ADAPTER)
         model = model.merge_and_unload(safe_merge=True)
 
     tokenizer = load_tokenizer(job.base)
-    stop_ids = Prompter(Spec.read(job.data), tokenizer).stop_ids
-    model.generation_config = generation_config(model, stop_ids, tokenizer.pad_token_id)
+    prompter, pad = Prompter(Spec.read(job.data), tokenizer), tokenizer.pad_token_id
+    if prompter.spec.scorer:
+        # transformers scores the last token that is not padding, and would skip one that closes the text.
+        usable = pad in range(model.get_input_embeddings().weight.shape[0]) and pad not in prompter.closing
+        model.config.pad_token_id = pad if usable else None
+    else:
+        model.generation_config = generation_config(model, prompter.stop_ids, pad)
     model.to(precision.for_export(job.train.export_precision, strategy.precision, model.num_parameters()))
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -10,6 +10,7 @@ from tuneloop.base_model import Base
 from tuneloop.config.schema import ModelParams, TrainParams
 from tuneloop.launch.events import Step, Validation
 from tuneloop.launch.job import Job
+from tuneloop.recipes.method import Method
 from tuneloop.records import Record
 
 MODEL, ADAPTER, EPOCHS, SUMMARY, STEPS = "model", "adapter", "epochs", "training.json", "steps.csv"
@@ -28,6 +29,7 @@ class TrainJob(Job):
     data: Path
     workplace: Path
     """Outlasts an attempt, and holds the checkpoints and each epoch's export."""
+    method: Method = Method()
     deepspeed_tuning: dict[str, Any] = {}
 
 
@@ -49,6 +51,8 @@ class History(Record):
     steps: list[Step] = []
     validations: list[Validation] = []
     launches: list[Launched] = []
+    carried: dict[str, float] = {}
+    """What the recipe takes from one step to the next, such as PPO's beta."""
 
     @property
     def step(self) -> int:
@@ -66,8 +70,9 @@ class History(Record):
     def write_csv(self, path: Path) -> None:
         with path.open("w", newline="") as file:
             writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(COLUMNS)
-            writer.writerows([getattr(step, column) for column in COLUMNS] for step in self.steps)
+            writer.writerow([*COLUMNS, *self.steps[0].measures])
+            for step in self.steps:
+                writer.writerow([*(getattr(step, column) for column in COLUMNS), *step.measures.values()])
 
 
 class Summary(Record):

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from statistics import fmean
 from threading import Event
 
 import torch
@@ -13,12 +14,14 @@ from tuneloop.data.token_files import Examples
 from tuneloop.errors import ParamsError, RunError, TransientError
 from tuneloop.launch.events import Notice, Step, Validation
 from tuneloop.recipes.objectives.base import Objective
-from tuneloop.training.batches import MicroBatch, micro_batches
 from tuneloop.training.checkpoints import Checkpoints
 from tuneloop.training.export import export_epoch
 from tuneloop.training.job import History
+from tuneloop.training.ranks import Ranks
 from tuneloop.training.schedule import Schedule
 from tuneloop.training.strategies.base import Strategy
+
+ROWS_AT_ONCE = 4096
 
 
 class Loop:
@@ -28,9 +31,22 @@ class Loop:
         self.examples = Examples(self.job.data / TRAIN)
         self.held_out = Examples(self.job.data / VALIDATION)
         self.schedule = Schedule(self.params, len(self.examples))
-        self.saved_at = time.monotonic()
+        self.ranks, self.saved_at = Ranks(strategy), time.monotonic()
         if self.params.early_stopping and not self.held_out:
             raise ParamsError("train.early_stopping needs validation rows. Raise data.validation_fraction.")
+
+    def begin(self) -> None:
+        """Show the objective what it will meet, while the weights are still those that the run starts from."""
+
+        def examples() -> Iterator[list[Example]]:
+            for source, rows in (
+                (self.examples, self.schedule.rows_used()),
+                (self.held_out, range(len(self.held_out))),
+            ):
+                yield from (source.take(rows[at : at + ROWS_AT_ONCE]) for at in range(0, len(rows), ROWS_AT_ONCE))
+
+        self.objective.eval()
+        self.objective.begin(examples(), self.ranks)
 
     def run(self, history: History) -> None:
         """Carry `history` on to the end of the run."""
@@ -38,7 +54,7 @@ class Loop:
             text = f"The run's {self.schedule.total} steps end within train.warmup, so its rate is never reached."
             self.world.emit(Notice(text=text, warning=True))
         while not self.finished(history):
-            history.steps.append(self.step(history.step + 1))
+            history.steps.append(self.step(history.step + 1, history.carried))
             self.world.emit(history.steps[-1])
             if self.held_out and self.schedule.validates(history.step):
                 history.validations.append(self.validate(history.step))
@@ -63,40 +79,44 @@ class Loop:
         patience = self.params.early_stopping or math.inf
         return history.step == self.schedule.total or history.validations_since_best >= patience
 
-    def step(self, step: int) -> Step:
-        """The loss is a sum, divided once by the count of the whole global batch, however that is dealt out."""
-        began = time.perf_counter()
+    def step(self, step: int, carried: dict[str, float]) -> Step:
+        """One global batch, which the objective turns into one update or several."""
+        began, rate = time.perf_counter(), self.schedule.learning_rate(step)
         torch.manual_seed(self.schedule.seed(step, self.world.rank))
+        self.objective.eval()
         batch = self.examples.take(self.schedule.rows(step))
-        count = sum(map(self.objective.count, batch))
+        lesson = self.objective.lesson(batch, self.ranks, self.schedule.seed(step, 0), carried)
         self.objective.train()
-        sums = [self.strategy.accumulate(m.examples, m.weight / count, m.last) * m.weight for m in self._mine(batch)]
-        [loss] = self.world.sum(float(sum(sums)) / count)
-        _require_finite("loss", loss, step)
-        rate = self.schedule.learning_rate(step)
+        updates = [self.update(examples, rate, step) for examples in lesson.updates]
+        norms = [norm for norm, _ in updates if math.isfinite(norm)]
+        measures = {name: fmean(means[name] for _, means in updates) for name in updates[0][1]}
+        return Step(
+            step=step,
+            total=self.schedule.total,
+            loss=measures.pop("loss"),
+            grad_norm=fmean(norms) if norms else math.inf,
+            learning_rate=rate,
+            tokens=lesson.tokens,
+            seconds=time.perf_counter() - began,
+            peak_memory=self.world.peak_memory(),
+            measures={**lesson.measures, **measures},
+        )
+
+    def update(self, examples: Sequence[Example], rate: float, step: int) -> tuple[float, dict[str, float]]:
+        """Returns the gradient's norm, and the means of the loss and of what the objective tallies."""
+        means = self.ranks.means(self.objective, examples, learn=True)
+        _require_finite("loss", means["loss"], step)
         norm = self.strategy.step(rate)
         # In fp16 an overflow is routine: the step is skipped, and the loss scale falls.
         if self.strategy.precision != "fp16":
             _require_finite("gradient", norm, step)
-        return Step(
-            step=step,
-            total=self.schedule.total,
-            loss=loss,
-            grad_norm=norm,
-            learning_rate=rate,
-            tokens=sum(map(self.objective.tokens, batch)),
-            seconds=time.perf_counter() - began,
-            peak_memory=self.world.peak_memory(),
-        )
+        return norm, means
 
-    @torch.no_grad()
     def validate(self, step: int) -> Validation:
         self.objective.eval()
-        examples = self.held_out.take(range(len(self.held_out)))
-        sums = [self.strategy.losses(m.examples).sum() * m.weight for m in self._mine(examples)]
-        [loss] = self.world.sum(float(sum(sums)) / sum(map(self.objective.count, examples)))
-        _require_finite("validation loss", loss, step)
-        return Validation(step=step, loss=loss)
+        validation = self.objective.validate(self.held_out.take(range(len(self.held_out))), self.ranks, step)
+        _require_finite("validation loss", validation.loss, step)
+        return validation
 
     def save_if_due(self, history: History) -> None:
         # Clocks and signals differ between ranks, so they vote.
@@ -110,11 +130,6 @@ class Loop:
         if stopping:
             self.world.barrier()
             raise TransientError(f"Training was told to stop, and saved a checkpoint after step {history.step}.")
-
-    def _mine(self, examples: list[Example]) -> Iterator[MicroBatch]:
-        for batch in micro_batches(examples, self.world.rank, self.world.size, self.job.launch.micro_batch_size):
-            yield batch
-            self.world.beat()
 
 
 def _require_finite(what: str, value: float, step: int) -> None:

@@ -9,7 +9,8 @@ from transformers.pytorch_utils import Conv1D
 
 from tuneloop.config.schema import LoraParams
 from tuneloop.errors import ParamsError, suggest
-from tuneloop.loading import load_network
+from tuneloop.loading import load_network, load_with_new_head
+from tuneloop.runtime import Spec
 from tuneloop.training.job import TrainJob
 
 
@@ -19,14 +20,30 @@ def load(job: TrainJob, dtype: torch.dtype | str = "auto") -> Any:
     In the dtype that it is stored in, its weights only map their file, and take no memory of their own. A strategy
     can then take them a block at a time.
     """
-    model = load_network(job.base, job.base.encoder_decoder, dtype=dtype)
+    if not Spec.read(job.data).scorer:
+        model = load_network(job.base, job.base.encoder_decoder, dtype=dtype)
+    else:
+        model, fresh = load_with_new_head(job.base, dtype=dtype)
+        _initialise(model, fresh, job.train.seed)
     return add_lora(model, job.model.lora, job.train.seed) if job.model.lora else model
 
 
+@torch.no_grad()
+def _initialise(network: Any, layers: list[str], seed: int) -> None:
+    """In fp32, so that a new head is the same on every rank and whatever the base's dtype. All scores start at 0."""
+    torch.manual_seed(seed)
+    for layer in map(network.get_submodule, layers):
+        layer.float().reset_parameters()
+        if getattr(layer, "out_features", None) == 1:
+            for weight in layer.parameters():
+                weight.zero_()
+
+
 def add_lora(model: Any, lora: LoraParams, seed: int) -> Any:
+    """A scorer's head is trained whole."""
     import peft
 
-    layers = linear_layers(model)
+    layers, head = linear_layers(model), scoring_head(model)
     short_names = sorted({name.rpartition(".")[2] for name in layers})
     for target in lora.targets or []:
         if not any(f".{name}".endswith(f".{target}") for name in layers):
@@ -36,9 +53,10 @@ def add_lora(model: Any, lora: LoraParams, seed: int) -> Any:
         r=lora.r,
         lora_alpha=lora.alpha,  # type: ignore[arg-type]
         lora_dropout=lora.dropout,
-        target_modules=lora.targets or "all-linear",
+        target_modules=lora.targets or (sorted(layers) if head else "all-linear"),
+        modules_to_save=head or None,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
-        task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
+        task_type="SEQ_CLS" if head else "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
     )
     model = peft.get_peft_model(model, config)
     # Drawn again now that they are fp32, so that they are the same on every rank and whatever the base's dtype.
@@ -51,8 +69,23 @@ def add_lora(model: Any, lora: LoraParams, seed: int) -> Any:
 
 def linear_layers(network: Any) -> dict[str, nn.Module]:
     """All but the head."""
-    head = network.get_output_embeddings()
-    return {n: m for n, m in network.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head}
+    heads = [network.get_output_embeddings(), *map(network.get_submodule, scoring_head(network))]
+    in_head = {layer for head in heads if head for layer in head.modules()}
+    return {n: m for n, m in network.named_modules() if isinstance(m, nn.Linear | Conv1D) and m not in in_head}
+
+
+def scoring_head(network: Any) -> list[str]:
+    """The modules between a scorer's body and its score. Empty for a model that writes text."""
+    if not type(network).__name__.endswith("ForSequenceClassification"):
+        return []
+    parts = dict(network.named_children()) | {
+        f"{network.base_model_prefix}.pooler": getattr(network.base_model, "pooler", None)
+    }
+    return [
+        name
+        for name, part in parts.items()
+        if part and part is not network.base_model and any(True for _ in part.parameters())
+    ]
 
 
 def network_of(model: Any) -> Any:

@@ -28,6 +28,10 @@ class Schedule:
         size = self.params.batch_size
         return [int(row) for row in self._order[1][batch * size : (batch + 1) * size]]
 
+    def rows_used(self) -> list[int]:
+        """Every row that some step takes."""
+        return [row for step in range(1, min(self.total, self.steps_in_epoch) + 1) for row in self.rows(step)]
+
     def learning_rate(self, step: int) -> float:
         """No step has a rate of zero, so none is wasted."""
         if step <= self.warmup:
@@ -46,5 +50,5 @@ class Schedule:
         return step == self.total or step % (self.params.validation_steps or math.ceil(self.total / VALIDATIONS)) == 0
 
     def seed(self, step: int, rank: int) -> int:
-        """For dropout: each rank draws its own noise."""
+        """Each rank draws its own dropout. What all must draw alike has the first one's seed."""
         return int(np.random.SeedSequence([self.params.seed, step, rank]).generate_state(1)[0])

@@ -11,7 +11,7 @@ from tuneloop.errors import ParamsError
 from tuneloop.launch.events import Notice
 from tuneloop.launch.world import World, serve
 from tuneloop.libraries import versions
-from tuneloop.recipes.objectives.base import Objective
+from tuneloop.recipes.objectives.base import Objective, Setting
 from tuneloop.training import models, precision
 from tuneloop.training.checkpoints import Checkpoints
 from tuneloop.training.export import export, weights_sha256
@@ -30,15 +30,17 @@ def train(job: TrainJob, world: World) -> None:
     strategy = STRATEGIES[job.train.strategy](job, world, precision.choose(job.train.precision, world.device, job.base))
     objective = _objective(strategy)
     trained = sum(weight.numel() for weight in trainable(objective).values())
-    total = sum(weight.numel() for weight in objective.parameters())
+    total = sum(weight.numel() for weight in set(objective.parameters()) - set(objective.frozen_copy()))
     strategy.wrap(objective)
     setting = f"{job.train.strategy}, {world.size} × {world.device.type}, {strategy.precision}"
     world.emit(Notice(text=f"Training {trained:,} of {total:,} parameters ({setting})."))
 
     checkpoints = Checkpoints(job.workplace / "checkpoints", job.train.keep_checkpoints, world, strategy)
+    loop = Loop(objective, strategy, checkpoints, stop)
+    loop.begin()
     history = checkpoints.resume()
     history.launches.append(_launched(strategy, history.step + 1))
-    Loop(objective, strategy, checkpoints, stop).run(history)
+    loop.run(history)
 
     step = history.best.step if job.train.early_stopping and history.best else history.step
     if step != history.step:
@@ -67,9 +69,10 @@ def _objective(strategy: Strategy) -> Objective:
         if not network.supports_gradient_checkpointing:
             raise ParamsError(f"train.gradient_checkpointing: {type(network).__name__} does not support it.")
         network.gradient_checkpointing_enable({"use_reentrant": False})
-    objective: Objective = resolve_name(job.objective)(network)
-    if objective.note:
-        strategy.world.emit(Notice(text=objective.note))
+    setting = Setting(job.method, job.base, job.model, job.data, job.workplace, strategy.world.device)
+    objective: Objective = resolve_name(job.objective).for_training(network, setting)
+    for note in objective.notes:
+        strategy.world.emit(Notice(text=note))
     return objective
 
 

@@ -33,6 +33,9 @@ def commit(project: Project, pipeline: str) -> None:
     with repository(project) as repo:
         stages = {stage.addressing: stage for stage in repo.index.graph}
         names = [graph.LINK, graph.CHECK, *graph.stage_names(pipeline)]
+        # It waits on the verdicts of other pipelines, which may never have been run in this folder.
+        if (asking := stages.get(f"{pipeline}-{graph.UPSTREAM}")) and all(dep.exists for dep in asking.deps):
+            names.insert(2, asking.addressing)
         upstream = networkx.descendants(repo.index.graph, stages[names[-1]])
         for name in [*(stage.addressing for stage in upstream if _holds_data(stage)), *names]:
             if repo.status([name]):

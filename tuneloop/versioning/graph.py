@@ -5,8 +5,11 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from tuneloop import user_code
 from tuneloop.cache.store import manifest_name
+from tuneloop.config import chains
 from tuneloop.config.params import Params
+from tuneloop.config.schema import RECIPE_SECTIONS, RewardParams
 from tuneloop.data import DATA, SPEC, TEST, TRAIN, VALIDATION, sources, trained_on
 from tuneloop.evaluation.job import METRICS_FILE, PREDICTIONS
 from tuneloop.project import Project
@@ -14,6 +17,7 @@ from tuneloop.registry import verdict
 from tuneloop.training.job import EPOCHS, MODEL, STEPS, SUMMARY
 
 STAGES = ("prepare", "train", "evaluate", "register")
+UPSTREAM = "upstream"
 LINK, CHECK = "tuneloop-link", "tuneloop-check"
 CODE_LINK, LINKED, CODE_STAMP = ".tuneloop/code", ".tuneloop/linked", "artifacts/tuneloop.json"
 Stage = dict[str, Any]
@@ -41,6 +45,7 @@ def stages(project: Project, params: Params) -> dict[str, Stage]:
         "params": ["pipelines"],
         "outs": [{CODE_STAMP: {"cache": False}}],
     }
+    chains.in_order(params, params.names)
     pipelines = {name: stage for p in params.names for name, stage in _stages(project, params, p).items()}
     return {LINK: link, CHECK: check, **pipelines}
 
@@ -57,7 +62,11 @@ def _stages(project: Project, params: Params, name: str) -> dict[str, Stage]:
         listed = {"deps": [CODE_STAMP, *dict.fromkeys(deps)], "params": keys, **outputs}
         return {"cmd": f"tuneloop stage {kind} {name}"} | {key: value for key, value in listed.items() if value}
 
-    base = [f"${{pipelines.{name}.model.name}}"] if _is_folder(project, pipeline.model.name) else []
+    registered = made(chains.FILE) if chains.references(params.written[name]) else []
+    base = [f"${{pipelines.{name}.model.name}}"] * _is_folder(project, pipeline.model.name) + registered
+    functions = [path for own in pipeline.evaluate.metrics for path in _code(project, "evaluate.metrics", own.function)]
+    # The gate may name a function of the user's, and evaluation then has to call it.
+    gate = ["gate"] if pipeline.evaluate.metrics else []
     data = [_dependency(project, f"{name}.data.{split}", text) for split, text in pipeline.data.sources.items()]
     training_data = made(*(f"{DATA}/{file}" for file in (TRAIN, VALIDATION, SPEC, trained_on.FILE)))
     built = [
@@ -70,15 +79,20 @@ def _stages(project: Project, params: Params, name: str) -> dict[str, Stage]:
         ),
         stage(
             "train",
-            [*training_data, *base, *foreign.files],
-            ["model", "train"],
+            [*training_data, *base, *foreign.files, *_reward(project, "reward", pipeline.reward)],
+            ["model", *RECIPE_SECTIONS, "train"],
             outs=made(MODEL, *[EPOCHS] * pipeline.train.export_each_epoch, SUMMARY, manifest_name("train")),
             plots=[{path: {"x": "step", "y": "loss"}} for path in made(STEPS)],
         ),
         stage(
             "evaluate",
-            made(MODEL, f"{DATA}/{TEST}"),
-            ["data", "evaluate"],
+            [
+                *made(MODEL, f"{DATA}/{TEST}"),
+                *registered,
+                *_reward(project, "evaluate.reward", pipeline.evaluate.reward),
+                *functions,
+            ],
+            ["data", *RECIPE_SECTIONS, "evaluate", *gate],
             outs=made(PREDICTIONS, manifest_name("evaluate")),
             metrics=made(METRICS_FILE),
         ),
@@ -86,11 +100,26 @@ def _stages(project: Project, params: Params, name: str) -> dict[str, Stage]:
         stage(
             "register",
             made(MODEL, PREDICTIONS, manifest_name("evaluate")),
-            ["gate"],
+            ["evaluate", "gate"] if gate else ["gate"],
             outs=[{path: {"cache": False}} for path in made(verdict.FILE, verdict.REPORT)],
         ),
     ]
-    return dict(zip(stage_names(name), built, strict=True))
+    # An alias can move at any time, and only the registry knows. The later stages run only if it has.
+    verdicts = [f"artifacts/{other}/{verdict.FILE}" for other in chains.upstream_of(params, name)]
+    asking = stage(UPSTREAM, verdicts, [], outs=[{path: {"cache": False}} for path in registered], always_changed=True)
+    return ({f"{name}-{UPSTREAM}": asking} if registered else {}) | dict(zip(stage_names(name), built, strict=True))
+
+
+def _reward(project: Project, section: str, reward: RewardParams | None) -> list[str]:
+    if reward and reward.function:
+        return _code(project, f"{section}.function", reward.function)
+    return [reward.model] if reward and reward.model and _is_folder(project, reward.model) else []
+
+
+def _code(project: Project, key: str, function: str) -> list[str]:
+    """The project's own files behind a function."""
+    found = user_code.find(project.root, key, function)
+    return [file.relative_to(found.root).as_posix() for file in found.files if found.root == project.root]
 
 
 def _is_folder(project: Project, text: str) -> bool:

@@ -1,11 +1,13 @@
 """A score for each example. A new metric is an object in this package and a line in this table."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from tuneloop.config.schema import EvaluateParams
 from tuneloop.plugins import Plugins
 
 if TYPE_CHECKING:
-    from tuneloop.evaluation.metrics.base import Metric
+    from tuneloop.evaluation.metrics.base import Better, Metric
 
 METRICS: "Plugins[Metric]" = Plugins(
     loss="tuneloop.evaluation.metrics.likelihood:LOSS",
@@ -22,4 +24,23 @@ METRICS: "Plugins[Metric]" = Plugins(
     f1="tuneloop.evaluation.metrics.entities:F1",
     unparsed_rate="tuneloop.evaluation.metrics.entities:UNPARSED_RATE",
     absent_rate="tuneloop.evaluation.metrics.entities:ABSENT_RATE",
+    reward="tuneloop.evaluation.metrics.feedback:REWARD",
+    positive_rate="tuneloop.evaluation.metrics.feedback:POSITIVE_RATE",
+    kl="tuneloop.evaluation.metrics.feedback:KL",
+    accuracy="tuneloop.evaluation.metrics.feedback:ACCURACY",
+    margin="tuneloop.evaluation.metrics.feedback:MARGIN",
+    distinct2="tuneloop.evaluation.metrics.diversity:DISTINCT_2",
 )
+OF_A_REWARD = ("reward", "positive_rate")
+
+
+def built_in(of_recipe: Sequence[str], evaluate: EvaluateParams) -> list[str]:
+    """The recipe's metrics, and those that a reward adds."""
+    rewarded = OF_A_REWARD[: 1 + bool(evaluate.reward.label)] if evaluate.reward else ()
+    return list(dict.fromkeys([of_recipe[0], *rewarded, *of_recipe]))
+
+
+def directions(of_recipe: Sequence[str], evaluate: EvaluateParams) -> "dict[str, Better]":
+    """Every metric of a pipeline, with the way that is better."""
+    ours: dict[str, Better] = {name: METRICS[name].better for name in built_in(of_recipe, evaluate)}
+    return ours | {metric.name: metric.better for metric in evaluate.metrics}

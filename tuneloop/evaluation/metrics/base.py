@@ -6,18 +6,21 @@ from typing import Literal
 
 from tuneloop.evaluation.job import Prediction, Score
 
+Better = Literal["higher", "lower"] | None
+"""None for a metric that only describes, which a guard can bound but a gate cannot improve."""
+
 
 @dataclass(frozen=True)
 class Metric:
     score: Callable[[Prediction], Score | None]
     """None for a row that it says nothing about."""
-    better: Literal["higher", "lower"] | None
-    """None for one that only describes, which a guard can bound but a gate cannot improve."""
+    better: Better
     across_tokenizers: str | None = None
     """The metric to compare in its place when two models' tokens differ."""
     breakdown: Callable[[Sequence[Prediction]], Mapping[str, Sequence[Score]]] | None = None
     """Each row's score within each of some classes. Reported as `METRIC_CLASS`, and not gated."""
+    together: Callable[[Sequence[Prediction]], Sequence[Score]] | None = None
+    """For a metric in which one row's score depends on the others."""
 
-    @property
-    def sign(self) -> int:
-        return -1 if self.better == "lower" else 1
+    def scores(self, rows: Sequence[Prediction]) -> Sequence[Score | None]:
+        return self.together(rows) if self.together else list(map(self.score, rows))

@@ -1,6 +1,7 @@
 """Next-token cross-entropy for causal models, with no compute on padding."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformers import AttentionInterface
 
 from tuneloop.data.example import IGNORED, Example
 from tuneloop.recipes.objectives.base import Objective
+from tuneloop.recipes.objectives.likelihood import Likelihood, Predicted, at_targets
 
 # The tests show, for each of these, that packing leaves the loss and the gradients unchanged.
 PACKABLE = frozenset({"gemma", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3"})
@@ -52,39 +54,50 @@ def packed_attention(
 AttentionInterface.register(ATTENTION, packed_attention)
 
 
-class CausalObjective(Objective):
+class Packing(Objective):
+    """Lays the examples of a micro-batch end to end, where that is known to be exact, and pads them elsewhere."""
+
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         # A model's own code may use a familiar type's name, and attend in its own way.
         self.packed = model.config.model_type in PACKABLE and type(model).__module__.startswith("transformers.")
-        if self.packed:
-            model.set_attn_implementation(ATTENTION)
-        else:
-            self.note = f"Packing is not known to be exact for {model.config.model_type}, so batches are padded."
-
-    def forward(self, examples: Sequence[Example]) -> Tensor:
-        # Position i predicts token i + 1, so the last token is never an input.
-        inputs = [example.input_ids[:-1] for example in examples]
-        targets = [example.labels[1:] for example in examples]
+        self.own_attention = model.config._attn_implementation
+        self.adapt(model)
         if not self.packed:
-            mask = self.pad([[1] * len(ids) for ids in inputs], 0)
-            return self.cross_entropy(
-                examples, self.pad(targets, IGNORED), input_ids=self.pad(inputs, 0), attention_mask=mask
-            )
-        lengths = [len(ids) for ids in inputs]
-        return self.cross_entropy(
-            examples,
-            self._one_row(targets),
-            input_ids=self._one_row(inputs),
-            position_ids=self._one_row([range(length) for length in lengths]),
-            example_lengths=lengths,
-        )
+            self.notes.append(f"Packing is not known to be exact for {model.config.model_type}, so batches are padded.")
 
-    def _one_row(self, rows: Sequence[Sequence[int]]) -> Tensor:
-        return torch.tensor([list(chain.from_iterable(rows))], device=self.device)
+    def adapt(self, network: Any) -> None:
+        if self.packed:
+            network.set_attn_implementation(ATTENTION)
 
-    def count(self, example: Example) -> int:
-        return sum(label != IGNORED for label in example.labels[1:])
+    @contextmanager
+    def unpacked(self, network: Any) -> Iterator[None]:
+        """Generation needs the model's own attention."""
+        if self.packed:
+            network.set_attn_implementation(self.own_attention)
+        try:
+            yield
+        finally:
+            self.adapt(network)
+
+    def lay_out(self, rows: Sequence[Sequence[int]], filler: int) -> Tensor:
+        return self.pad([list(chain.from_iterable(rows))] if self.packed else rows, filler)
+
+    def inputs(self, rows: Sequence[Sequence[int]]) -> dict[str, Any]:
+        ids, lengths = self.lay_out(rows, 0), [len(row) for row in rows]
+        if not self.packed:
+            return {"input_ids": ids, "attention_mask": self.pad([[1] * length for length in lengths], 0)}
+        return {"input_ids": ids, "position_ids": self.lay_out([*map(range, lengths)], 0), "example_lengths": lengths}
 
     def tokens(self, example: Example) -> int:
-        return len(example.input_ids)
+        return sum(len(side.input_ids) for side in example.sides)
+
+
+class CausalObjective(Packing, Likelihood):
+    def predict(self, examples: Sequence[Example], network: Any) -> Predicted:
+        # Position i predicts token i + 1, so the last token is never an input.
+        targets = self.lay_out([example.labels[1:] for example in examples], IGNORED)
+        return at_targets(network, targets, **self.inputs([example.input_ids[:-1] for example in examples]))
+
+    def targets(self, example: Example) -> int:
+        return sum(label != IGNORED for label in example.labels[1:])

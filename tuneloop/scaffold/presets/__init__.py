@@ -1,4 +1,7 @@
-"""Ready-made pipelines. A preset is a YAML file here: a comment that describes it, and then the pipeline."""
+"""Ready-made pipelines. A preset is a YAML file here: a comment that describes it, and then the pipeline.
+
+A chain has several, by name under `pipelines`.
+"""
 
 from itertools import takewhile
 from pathlib import Path
@@ -15,8 +18,12 @@ def names() -> list[str]:
 
 
 def load(name: str) -> tuple[str, dict[str, Any]]:
-    """The comment and the pipeline."""
+    """The comment, and the pipelines by name."""
     if name not in names():
         raise ParamsError(f"--preset: there is no {name!r}. {suggest(name, names())}")
     text = yaml.read_text(FOLDER / f"{name}.yaml")
-    return "".join(takewhile(lambda line: line.startswith("#"), text.splitlines(True))), yaml.parse(text, name)
+    comment, document = (
+        "".join(takewhile(lambda line: line.startswith("#"), text.splitlines(True))),
+        yaml.parse(text, name),
+    )
+    return comment, document.get("pipelines") or {name: document}

@@ -1,20 +1,21 @@
 """What the loop asks of a strategy. Every rank makes every call."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from tuneloop.data.example import Example
 from tuneloop.errors import ParamsError
 from tuneloop.launch.world import World
 from tuneloop.recipes.objectives.base import Objective
 from tuneloop.training.job import TrainJob
 from tuneloop.training.models import blocks
 from tuneloop.training.precision import DTYPES
+
+T = TypeVar("T")
 
 
 class Holding(NamedTuple):
@@ -29,16 +30,21 @@ class Strategy(ABC):
         self.job, self.world, self.precision = job, world, precision
         self.dtype = DTYPES[precision]
 
+    @property
+    def gathers_weights(self) -> bool:
+        """Whether ranks meet in every layer, so that none may run the model more often than another."""
+        return False
+
     @abstractmethod
     def wrap(self, objective: Objective) -> None:
         """Place the model, and make its optimiser."""
 
     @abstractmethod
-    def losses(self, examples: Sequence[Example]) -> Tensor:
-        """The objective's forward pass."""
+    def forward(self, work: Callable[[], T]) -> T:
+        """Do some work on the model, inside the objective's forward pass."""
 
     @abstractmethod
-    def accumulate(self, examples: Sequence[Example], scale: float, last: bool) -> Tensor:
+    def accumulate(self, losses: Callable[[], Tensor], scale: float, last: bool) -> Tensor:
         """Return the summed loss, and add `scale` times its gradient to the sum over all ranks."""
 
     @abstractmethod
@@ -54,7 +60,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def trained_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Each trained tensor of the network, whole and in fp32, one at a time."""
+        """Each trained tensor of the objective, whole and in fp32, one at a time."""
 
     @abstractmethod
     def holding(self) -> Holding: ...
@@ -65,9 +71,10 @@ class Strategy(ABC):
         So a strategy that shards each part before it takes the next never holds the whole model.
         """
         seen: set[nn.Parameter] = set()
+        precise = {*trainable(objective).values(), *objective.frozen_copy()}
         for part in [*blocks(objective), objective]:
             for weight in set(part.parameters()) - seen:
-                weight.data = weight.data.to(trained if weight.requires_grad else self.dtype)
+                weight.data = weight.data.to(trained if weight in precise else self.dtype)
             if self.job.model.quantize and part is not objective:
                 from tuneloop.training.quantization import quantize
 

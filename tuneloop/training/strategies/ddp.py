@@ -1,6 +1,6 @@
 """Every process holds the whole model, and gradients are summed once a step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from tuneloop.data.example import Example
 from tuneloop.recipes.objectives.base import Objective
 from tuneloop.training.strategies.native import Native
 
@@ -25,12 +24,12 @@ class Ddp(Native):
         module = (
             DistributedDataParallel(objective, find_unused_parameters=True, init_sync=False) if shared else objective
         )
-        self.optimize(module, objective.model)
+        self.optimize(module, objective)
 
-    def accumulate(self, examples: Sequence[Example], scale: float, last: bool) -> Tensor:
+    def accumulate(self, losses: Callable[[], Tensor], scale: float, last: bool) -> Tensor:
         module = self.module
         with module.no_sync() if isinstance(module, DistributedDataParallel) and not last else nullcontext():
-            return super().accumulate(examples, scale, last)
+            return super().accumulate(losses, scale, last)
 
     def save(self, folder: Path) -> None:
         if self.world.leads:

@@ -16,6 +16,10 @@ from tuneloop.training.strategies.native import Native
 
 
 class Fsdp(Native):
+    @property
+    def gathers_weights(self) -> bool:
+        return True
+
     def wrap(self, objective: Objective) -> None:
         self.refuse_layer_drop()
         params, device = self.job.train.fsdp, self.world.device
@@ -28,7 +32,7 @@ class Fsdp(Native):
             )
         # An expert that one rank did not use must not put the ranks out of step.
         sharded.set_reduce_scatter_unused_params(True)
-        self.optimize(objective, objective.model)
+        self.optimize(objective, objective)
 
     def whole(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.world.device).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]

@@ -1,21 +1,20 @@
 """What the strategies that use PyTorch's own optimiser share."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from tuneloop.data.example import Example
-from tuneloop.training.strategies.base import Holding, Strategy, local_bytes, optimizer_bytes, trainable
+from tuneloop.training.strategies.base import Holding, Strategy, T, local_bytes, optimizer_bytes, trainable
 
 
 class Native(Strategy):
-    def optimize(self, module: nn.Module, network: nn.Module) -> None:
-        """`module` is what to call, and `network` the placed model inside it."""
+    def optimize(self, module: nn.Module, objective: nn.Module) -> None:
+        """`module` is what to call, and `objective` the placed one inside it."""
         train = self.job.train
-        self.module, self.network, self.weights = module, network, trainable(network)
-        self.parameters = list(network.parameters())
+        self.module, self.weights, self.parameters = module, trainable(objective), list(objective.parameters())
         weights = list(self.weights.values())
         groups = self.parameter_groups(weights, [weight.ndim > 1 for weight in weights])
         self.optimizer = torch.optim.AdamW(
@@ -23,13 +22,12 @@ class Native(Strategy):
         )
         self.scaler = torch.GradScaler(self.world.device.type, enabled=self.precision == "fp16")
 
-    def losses(self, examples: Sequence[Example]) -> Tensor:
+    def forward(self, work: Callable[[], T]) -> T:
         with torch.autocast(self.world.device.type, self.dtype, enabled=self.precision != "fp32"):
-            losses: Tensor = self.module(examples)
-        return losses
+            return cast(T, self.module(work))
 
-    def accumulate(self, examples: Sequence[Example], scale: float, last: bool) -> Tensor:
-        loss = self.losses(examples).sum()
+    def accumulate(self, losses: Callable[[], Tensor], scale: float, last: bool) -> Tensor:
+        loss = self.forward(losses).sum()
         # The ranks' gradients are averaged, where a sum is wanted.
         self.scaler.scale(loss * (scale * self.world.size)).backward()
         return loss.detach()

@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import deepspeed
 import torch
@@ -15,10 +15,9 @@ from filelock import FileLock
 from torch import Tensor
 from torch.utils.cpp_extension import get_default_build_root
 
-from tuneloop.data.example import Example
 from tuneloop.errors import ParamsError, RunError
 from tuneloop.recipes.objectives.base import Objective
-from tuneloop.training.strategies.base import Holding, Strategy, optimizer_bytes, trainable
+from tuneloop.training.strategies.base import Holding, Strategy, T, optimizer_bytes, trainable
 
 TAG = "zero"
 BUCKET = 50_000_000
@@ -26,14 +25,18 @@ BUCKET = 50_000_000
 
 
 class DeepSpeed(Strategy):
+    @property
+    def gathers_weights(self) -> bool:
+        return self.job.train.deepspeed.stage == 3
+
     def wrap(self, objective: Objective) -> None:
-        config, partitioned = self.config(), self.job.train.deepspeed.stage == 3
+        config, partitioned = self.config(), self.gathers_weights
         if self.dtype not in get_accelerator().supported_dtypes():
             raise ParamsError(f"train.precision: DeepSpeed cannot use {self.precision} on this device. Use auto.")
         self._join()
         if partitioned:
             self.refuse_layer_drop()
-        self.weights = trainable(objective.model)
+        self.weights = trainable(objective)
         matrices = [weight.ndim > 1 for weight in self.weights.values()]
         for part in self.parts(objective, trained=self.dtype):
             if partitioned:
@@ -64,14 +67,13 @@ class DeepSpeed(Strategy):
         }
         return config | {kind: {**tuning.get(kind, {}), "enabled": kind == self.precision} for kind in ("fp16", "bf16")}
 
-    def losses(self, examples: Sequence[Example]) -> Tensor:
-        losses: Tensor = self.engine(examples)
-        return losses
+    def forward(self, work: Callable[[], T]) -> T:
+        return cast(T, self.engine(work))
 
-    def accumulate(self, examples: Sequence[Example], scale: float, last: bool) -> Tensor:
+    def accumulate(self, losses: Callable[[], Tensor], scale: float, last: bool) -> Tensor:
         # An epoch's last batch may have fewer micro-batches than the engine would count to.
         self.engine.set_gradient_accumulation_boundary(last)
-        loss = self.losses(examples).sum()
+        loss = self.forward(losses).sum()
         self.engine.backward(loss * (scale * self.world.size), scale_wrt_gas=False)
         return loss.detach()
 

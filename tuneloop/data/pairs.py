@@ -1,0 +1,75 @@
+"""Rows of prompts, and of preference pairs. Text and messages that say the same make the same row."""
+
+from typing import Any
+
+from tuneloop.data.columns import Columns
+from tuneloop.data.rows import TEXT_ROLES, Row, Turns, UnusableRow, holds_turns, split_last, text_of, turns_of
+from tuneloop.data.text import RawRow
+
+SIDES = ("chosen", "rejected")
+TIE = 1e-5
+"""Two sides whose scores are this close differ only by rounding."""
+
+
+def parse_prompt(raw: RawRow, columns: Columns) -> Row:
+    """A conversation that ends with an answer is asked without it."""
+    texts, turns = _prompt(raw, columns)
+    if turns and turns[-1]["role"] == "assistant":
+        turns = turns[:-1]
+    return _asking(Row(_inputs(texts, turns), []))
+
+
+def parse_pair(raw: RawRow, columns: Columns) -> Row:
+    """Each side is text, the assistant's turn, or the whole conversation with that turn last."""
+    texts, turns = _prompt(raw, columns)
+    (history, chosen), (other_history, rejected) = (_side(raw, columns, side) for side in SIDES)
+    if not (chosen.strip() and rejected.strip()):
+        raise UnusableRow("empty_output")
+    if history != other_history:
+        raise ValueError("chosen and rejected must be one conversation up to their last answers.")
+    if not history and not columns.keys() - {"system", *SIDES}:
+        raise ValueError(
+            "There is no prompt. Name its column in data.columns, or give whole conversations as messages."
+        )
+    if history:
+        # Beside whole conversations, a prompt column says their first request again.
+        said = [turn["content"].strip() for turn in history]
+        texts = {role: text for role, text in texts.items() if not any(text.strip() in turn for turn in said)}
+        turns = [turn for turn in turns if turn not in history] + history
+        if texts.keys() - {"system"}:
+            raise ValueError("The prompt is not in chosen's conversation. Mend it, or leave it out of data.columns.")
+    elif turns and turns[-1] == {"role": "assistant", "content": chosen}:
+        turns = turns[:-1]
+    if chosen == rejected:
+        raise UnusableRow("same_pair")
+    return _asking(Row(_inputs(texts, turns), [chosen], rejected=rejected))
+
+
+def _prompt(raw: RawRow, columns: Columns) -> tuple[dict[str, str], Turns]:
+    spoken = "messages" if "messages" in columns else "input" if holds_turns(raw, columns, "input") else None
+    texts = {role: text for role in TEXT_ROLES if role != spoken and (text := text_of(raw, columns, role)).strip()}
+    return texts, turns_of(raw, columns, spoken) if spoken else []
+
+
+def _side(raw: RawRow, columns: Columns, side: str) -> tuple[Turns, str]:
+    if not holds_turns(raw, columns, side):
+        return [], text_of(raw, columns, side)
+    turns = turns_of(raw, columns, side)
+    if turns[-1]["role"] != "assistant":
+        raise ValueError(f"{columns[side]!r} must end with the assistant's answer.")
+    history, [answer] = split_last(turns)
+    return history, answer
+
+
+def _inputs(texts: dict[str, str], turns: Turns) -> dict[str, Any]:
+    """A single request becomes plain fields, which every template can take."""
+    plain = {"input" if turn["role"] == "user" else "system": turn["content"] for turn in turns}
+    if [turn["role"] for turn in turns] in ([], ["user"], ["system", "user"]) and not plain.keys() & texts.keys():
+        return texts | {role: text for role, text in plain.items() if text.strip()}
+    return {**texts, "messages": turns}
+
+
+def _asking(row: Row) -> Row:
+    if not row.request.strip():
+        raise UnusableRow("empty_input")
+    return row

@@ -1,0 +1,106 @@
+"""One worker's share of the test rows, and the means to load the models that answer them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tuneloop.base_model import Pretrained
+from tuneloop.data.example import Example
+from tuneloop.data.rows import Row
+from tuneloop.errors import RunError
+from tuneloop.evaluation.job import EvaluateJob, Prediction
+from tuneloop.launch.events import Progress
+from tuneloop.launch.world import World
+from tuneloop.loading import load_network
+from tuneloop.recipes import RECIPES
+from tuneloop.recipes.encoders import Encoder
+from tuneloop.recipes.objectives.causal import CausalObjective
+from tuneloop.recipes.objectives.likelihood import Likelihood
+from tuneloop.recipes.objectives.seq2seq import Seq2SeqObjective
+from tuneloop.rewards.exchange import Exchange
+from tuneloop.runtime import Decoding, Generation, Generator, Prompter, serving_dtype
+
+SEED = 0
+
+
+@dataclass(frozen=True)
+class Answer:
+    row: Row
+    result: Prediction
+    prompt: list[int]
+    generation: Generation
+
+
+@dataclass(frozen=True)
+class Exam:
+    job: EvaluateJob
+    world: World
+    prompter: Prompter
+    rows: Sequence[Row]
+    predictions: Sequence[Prediction]
+
+    def load(self, model: Pretrained) -> Any:
+        spec = self.prompter.spec
+        dtype, placed = serving_dtype(self.world.device), placement(self.job, self.world)
+        return load_network(model, spec.encoder_decoder, spec.scorer, dtype=dtype, **placed).eval()
+
+    def generate(self, network: Any) -> tuple[list[Answer], Encoder]:
+        """Answers to the rows that this model can take, through the runtime that serves it."""
+        generator, job = Generator(network, self.prompter), self.job
+        # Only the model's own context bounds an example, so two models are scored on the same response however
+        # long their templates are.
+        encoder = RECIPES[job.recipe].encoder(self.prompter, int(min(generator.context, 2**31)), job.max_target_length)
+        asked = [pair for pair in zip(self.rows, self.predictions, strict=True) if encoder.can_answer(pair[0])]
+        prompts = [encoder.prompt(row) for row, _ in asked]
+        decoding = Decoding(**job.evaluate.decoding, batch_size=2 * job.launch.micro_batch_size, seed=SEED)
+        made = generator.complete(
+            prompts, decoding, lambda done: self.world.emit(Progress(done=done, total=len(asked)))
+        )
+        answers = [Answer(*pair, prompt, each) for pair, prompt, each in zip(asked, prompts, made, strict=True)]
+        for answer in answers:
+            result, generation = answer.result, answer.generation
+            result.prediction, result.stopped = generation.text, generation.stopped
+            result.generated_tokens = len(generation.ids)
+            result.exchange = Exchange.of(self.prompter, answer.row.inputs, answer.prompt, generation)
+        return answers, encoder
+
+    def likelihood(self, network: Any) -> Likelihood:
+        """After this the network may attend in a way that only training can use, and cannot generate."""
+        return (Seq2SeqObjective if self.prompter.spec.encoder_decoder else CausalObjective)(network).eval()
+
+    @torch.no_grad()
+    def log_likelihoods(self, model: Likelihood, examples: Sequence[Example], temperature: float = 1) -> list[float]:
+        order, size = (
+            sorted(range(len(examples)), key=lambda at: -len(examples[at].input_ids)),
+            self.job.launch.micro_batch_size,
+        )
+        found: dict[int, float] = {}
+        for start in range(0, len(order), size):
+            batch = order[start : start + size]
+            found.update(
+                zip(batch, model.log_likelihoods([examples[at] for at in batch], temperature).tolist(), strict=True)
+            )
+            self.world.beat()
+        if not all(map(math.isfinite, found.values())):
+            raise RunError("The model's loss on a test row is not finite. Lower train.learning_rate.")
+        return [found[at] for at in range(len(examples))]
+
+    def gains(self, ours: Sequence[float], examples: Sequence[Example], temperature: float = 1) -> list[float] | None:
+        """ln π − ln π_ref of each example, from ln π. None if the reference is not to be had."""
+        if self.job.is_base:
+            return [0.0] * len(ours)
+        if not self.job.reference:
+            return None
+        theirs = self.log_likelihoods(self.likelihood(self.load(self.job.reference)), examples, temperature)
+        return [mine - other for mine, other in zip(ours, theirs, strict=True)]
+
+
+def placement(job: EvaluateJob, world: World) -> dict[str, Any]:
+    """The whole model on this worker's device, or its layers spread evenly over this worker's GPUs."""
+    if job.devices_per_worker == 1:
+        return {"device_map": {"": world.device}}
+    gpus = range(world.device.index, world.device.index + job.devices_per_worker)
+    return {"device_map": "balanced", "max_memory": {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in gpus}}

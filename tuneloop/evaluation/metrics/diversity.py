@@ -1,0 +1,33 @@
+"""distinct-2 (Li et al., 2016): the share of word pairs that are different, over all responses together.
+
+So it falls both when a response repeats itself and when the responses repeat each other.
+"""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+
+import regex
+
+from tuneloop.evaluation.job import Prediction, Score
+from tuneloop.evaluation.metrics.base import Metric
+
+# A word; or one sign, or one character of a script that puts no spaces between words.
+WORD = regex.compile(r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]]+|\S", regex.V1)
+
+
+def _bigrams(text: str) -> list[tuple[str, ...]]:
+    """A response too short for a pair counts as one, or a model could hide by saying little."""
+    words = WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+    return [*pairwise(words)] or [tuple(words)]
+
+
+def _distinct(rows: Sequence[Prediction]) -> list[Score]:
+    """A pair that occurs n times gives 1/n to each place, so the rows' scores add up to the whole."""
+    bigrams = [_bigrams(row.prediction) for row in rows]
+    counts = Counter(bigram for row in bigrams for bigram in row)
+    return [Score(100 * sum(1 / counts[bigram] for bigram in row), len(row)) for row in bigrams]
+
+
+DISTINCT_2 = Metric(lambda row: _distinct([row])[0], "higher", together=_distinct)

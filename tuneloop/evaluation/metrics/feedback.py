@@ -1,0 +1,22 @@
+"""Scores of rewards and preferences. An examiner or a reward has measured them, and a row may lack one."""
+
+from tuneloop.data.pairs import TIE
+from tuneloop.evaluation.job import Prediction, Score
+from tuneloop.evaluation.metrics.base import Better, Metric
+
+
+def _measured(name: str, better: Better, scale: float = 1) -> Metric:
+    return Metric(lambda row: Score(scale * row.measured[name]) if name in row.measured else None, better)
+
+
+def _accuracy(row: Prediction) -> Score | None:
+    if (margin := row.measured.get("margin")) is None:
+        return None
+    return Score(50 if abs(margin) <= TIE else 100 * (margin > 0))
+
+
+REWARD = _measured("reward", "higher")
+POSITIVE_RATE = _measured("positive", "higher", 100)
+KL = _measured("kl", "lower")
+MARGIN = _measured("margin", "higher")
+ACCURACY = Metric(_accuracy, "higher")

@@ -1,0 +1,53 @@
+"""Direct preference optimisation: make chosen responses likelier than rejected ones, relative to the base model."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from tuneloop.config.schema import DpoParams, Pipeline
+from tuneloop.data.example import IGNORED, Example
+from tuneloop.data.rows import Row
+from tuneloop.recipes.base import TEXT_METRICS
+from tuneloop.recipes.encoders import CausalEncoder, Encoder, Seq2SeqEncoder
+from tuneloop.recipes.feedback import Preference, pair_of, rejected_of
+
+if TYPE_CHECKING:
+    from tuneloop.runtime import Prompter
+
+
+class CausalPairs(CausalEncoder):
+    def encode(self, row: Row) -> Example:
+        return pair_of(self._last_response(row), self._last_response(rejected_of(row)))
+
+    def _last_response(self, row: Row) -> Example:
+        """Earlier answers are the same on both sides, and would cancel."""
+        example, start = super().encode(row), len(self.prompt(row))
+        return replace(example, labels=([IGNORED] * start + example.labels[start:])[: len(example.labels)])
+
+
+class Seq2SeqPairs(Seq2SeqEncoder):
+    def encode(self, row: Row) -> Example:
+        return pair_of(super().encode(row), super().encode(rejected_of(row)))
+
+
+class Dpo(Preference):
+    name = "dpo"
+    metrics = ("accuracy", "margin", "loss", "rougeL", *TEXT_METRICS)
+    learning_rate = 1e-5
+    lora_learning_rate = 2e-4
+    encoder_decoder = None
+    sections = ("dpo",)
+    examiner = "tuneloop.evaluation.examiners.pairs:examine_policy"
+    has_reference = True
+
+    def complete(self, pipeline: Pipeline) -> Pipeline:
+        return pipeline.but(dpo=pipeline.dpo or DpoParams())
+
+    def encoder(self, prompter: "Prompter", max_length: int, max_target_length: int | None) -> Encoder:
+        kind = Seq2SeqPairs if prompter.spec.encoder_decoder else CausalPairs
+        return kind(prompter, max_length, max_target_length or max_length)
+
+    def objective(self, encoder_decoder: bool) -> str:
+        return f"tuneloop.recipes.objectives.dpo:{'Seq2Seq' if encoder_decoder else 'Causal'}Dpo"
+
+
+RECIPE = Dpo()

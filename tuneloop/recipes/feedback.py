@@ -1,0 +1,73 @@
+"""What the recipes that learn from preferences and rewards share."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from tuneloop.config.schema import DataParams, Pipeline
+from tuneloop.data.columns import Columns, map_columns
+from tuneloop.data.example import Example
+from tuneloop.data.pairs import SIDES, parse_pair
+from tuneloop.data.rows import Row, UnusableRow
+from tuneloop.data.text import RawRow
+from tuneloop.recipes.base import Footprint, Recipe
+
+if TYPE_CHECKING:
+    from tuneloop.runtime import Spec
+
+
+class Feedback(Recipe):
+    """Its prompts are text or messages, and only the rows tell which."""
+
+    templates = ("alpaca", "chat", "plain")
+    epochs = 1.0
+
+    def keeps_template(self, columns: Columns) -> bool:
+        return True
+
+    def default_template(self, columns: Columns, has_chat_template: bool) -> str:
+        return "chat" if has_chat_template else "alpaca" if "instruction" in columns else "plain"
+
+    def refine(self, spec: "Spec", tokenizer: Any, rows: Iterable[RawRow], columns: Columns) -> "Spec":
+        """The plain form of a conversation is a transcript."""
+        for raw in rows if spec.template == "plain" and not spec.encoder_decoder else ():
+            # A bad row is reported when it is read for its split.
+            with suppress(UnusableRow, ValueError):
+                if "messages" in self.read(raw, columns).inputs:
+                    return replace(spec, template="transcript")
+        return spec
+
+    def parse(self, raw: RawRow, columns: Columns, data: DataParams) -> Row:
+        return self.read(raw, columns)
+
+    def read(self, raw: RawRow, columns: Columns) -> Row:
+        raise NotImplementedError
+
+
+class Preference(Feedback):
+    roles = ("system", "instruction", "input", "messages", "chosen", "rejected")
+    shapes = tuple((prompt, "chosen", "rejected") for prompt in ("input", "instruction", "messages"))
+    curves = {"loss": "in nats a pair", "accuracy": "in per cent of pairs"}
+
+    def columns(self, source: str, present: Sequence[str], given: Mapping[str, str]) -> Columns:
+        """A prompt column is looked for, but whole conversations need none."""
+        usual = {role: self.usual_names[role] for role in self.roles}
+        return map_columns(source, present, usual, given, self.shapes, also=SIDES)
+
+    def read(self, raw: RawRow, columns: Columns) -> Row:
+        return parse_pair(raw, columns)
+
+    def footprint(self, pipeline: Pipeline) -> Footprint:
+        return Footprint(pipeline.train.batch_size, 2 * pipeline.data.max_length)
+
+
+def pair_of(chosen: Example, rejected: Example) -> Example:
+    if (chosen.input_ids, chosen.labels) == (rejected.input_ids, rejected.labels):
+        raise UnusableRow("same_pair")
+    return replace(chosen, rejected=rejected, truncated=chosen.truncated or rejected.truncated)
+
+
+def rejected_of(row: Row) -> Row:
+    assert row.rejected
+    return Row(row.inputs, [row.rejected])

@@ -1,0 +1,16 @@
+"""A recipe's own params, as a training worker gets them."""
+
+from pydantic import BaseModel
+
+from tuneloop.config.schema import DpoParams, PpoParams
+from tuneloop.rewards.source import Reward
+
+
+class Method(BaseModel):
+    reward: Reward | None = None
+    ppo: PpoParams | None = None
+    dpo: DpoParams | None = None
+
+    @property
+    def identity(self) -> object:
+        return self.reward and self.reward.identity, self.ppo, self.dpo

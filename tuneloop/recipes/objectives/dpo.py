@@ -1,0 +1,68 @@
+"""DPO scores a response as ln π − ln π_ref, summed over its tokens.
+
+The reference is the model as the run starts. Its scores are taken once, so no second model is ever held.
+"""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+
+from tuneloop.data.example import Example
+from tuneloop.launch.events import Notice
+from tuneloop.recipes.objectives.base import Crew, Setting
+from tuneloop.recipes.objectives.causal import CausalObjective
+from tuneloop.recipes.objectives.likelihood import Likelihood
+from tuneloop.recipes.objectives.pairwise import Pairwise
+from tuneloop.recipes.objectives.seq2seq import Seq2SeqObjective
+from tuneloop.records import Record
+
+
+class Reference(Record):
+    scores: dict[str, float] = {}
+    """ln π_ref of each response, by `_key`."""
+
+
+def _key(side: Example) -> str:
+    return hashlib.sha256(f"{side.input_ids}{side.labels}".encode()).hexdigest()[:24]
+
+
+class Dpo(Pairwise, Likelihood):
+    file: Path
+    reference: Reference
+
+    @classmethod
+    def for_training(cls, model: Any, setting: Setting) -> Self:
+        assert setting.method.dpo
+        objective = super().for_training(model, setting)
+        objective.beta, objective.file = setting.method.dpo.beta, setting.workplace / "reference.json"
+        return objective
+
+    def begin(self, batches: Iterable[Sequence[Example]], crew: Crew) -> None:
+        if all(crew.world.gather(self.file.exists())):
+            self.reference = Reference.read(self.file)
+            return
+        crew.world.emit(Notice(text="Scoring the pairs with the reference model, once."))
+        self.reference = Reference()
+        for pairs in batches:
+            for pair, scores in zip(pairs, crew.infer(self._likelihoods, pairs), strict=True):
+                self.reference.scores.update(zip(map(_key, pair.sides), scores, strict=True))
+        if crew.world.leads:
+            self.reference.write(self.file)
+
+    def _likelihoods(self, pairs: Sequence[Example]) -> list[list[float]]:
+        return self.log_likelihoods([side for pair in pairs for side in pair.sides]).view(-1, 2).tolist()
+
+    def scores(self, sides: Sequence[Example]) -> Tensor:
+        likelihoods = self.log_likelihoods(sides)
+        return likelihoods - likelihoods.new_tensor([self.reference.scores[_key(side)] for side in sides])
+
+
+class CausalDpo(Dpo, CausalObjective):
+    pass
+
+
+class Seq2SeqDpo(Dpo, Seq2SeqObjective):
+    pass

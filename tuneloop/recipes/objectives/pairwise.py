@@ -1,0 +1,28 @@
+"""The Bradley–Terry loss, which `reward` and `dpo` both use: −ln σ(β·(chosen's score − rejected's))."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from tuneloop.data.example import Example
+from tuneloop.data.pairs import TIE
+from tuneloop.recipes.objectives.base import Objective
+
+
+class Pairwise(Objective):
+    dropout = False
+    beta: float = 1
+
+    @abstractmethod
+    def scores(self, sides: Sequence[Example]) -> Tensor:
+        """(sides,)."""
+
+    def losses(self, examples: Sequence[Example]) -> Tensor:
+        chosen, rejected = self.scores([side for pair in examples for side in pair.sides]).view(-1, 2).unbind(1)
+        margins = (chosen - rejected).detach()
+        self.tallies = {"accuracy": (50 + 50 * margins.sign() * (margins.abs() > TIE)).sum(), "margin": margins.sum()}
+        return -nn.functional.logsigmoid(self.beta * (chosen - rejected))
+
+    def count(self, example: Example) -> int:
+        return 1

@@ -1,0 +1,126 @@
+"""Reinforcement learning from a reward. Rows are prompts alone, and the model writes its own responses."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from tuneloop.config.problems import Problem
+from tuneloop.config.schema import DataParams, Guard, Pipeline, PpoParams
+from tuneloop.data.columns import USUAL_NAMES, Columns
+from tuneloop.data.example import Example
+from tuneloop.data.pairs import parse_prompt
+from tuneloop.data.rows import Row, UnusableRow
+from tuneloop.data.text import RawRow
+from tuneloop.errors import DataError, ParamsError
+from tuneloop.recipes.base import Footprint
+from tuneloop.recipes.encoders import CausalEncoder, Encoder
+from tuneloop.recipes.feedback import Feedback
+
+if TYPE_CHECKING:
+    from tuneloop.base_model import Base
+    from tuneloop.runtime import Prompter
+
+KL_ALLOWANCE = 2
+"""The default guard on KL, as a multiple of its target."""
+DIVERSITY = Guard(min_ratio=0.6)
+
+
+class Prompts(CausalEncoder):
+    def encode(self, row: Row) -> Example:
+        if not self._has_room(ids := self.prompt(row)):
+            raise UnusableRow("too_long")
+        return Example(ids, [], inputs=row.inputs)
+
+
+class Ppo(Feedback):
+    name = "ppo"
+    roles = ("system", "instruction", "input", "messages", "text")
+    usual_names = {
+        **USUAL_NAMES,
+        "input": ("input", "prompt", "question", "query", "context"),
+        "text": ("text", "review", "document", "content"),
+    }
+    shapes = (("input",), ("instruction",), ("messages",), ("text",))
+    metrics = ("reward", "kl", "distinct2", "gen_len", "stop_rate")
+    learning_rate = 1.41e-5
+    lora_learning_rate = 3e-4
+    encoder_decoder = False
+    sections = ("reward", "ppo")
+    defaults = {"train": {"batch_size": 64, "lr_schedule": "constant", "warmup": 0}}
+    update_size = "ppo.minibatch_size"
+    examiner = "tuneloop.evaluation.examiners.policy:examine"
+    has_reference = True
+    curves = {"reward": "as the mean over responses", "kl": "in nats a response"}
+
+    def check(self, pipeline: Pipeline) -> Iterator[Problem]:
+        if not pipeline.reward:
+            yield Problem(("reward",), "ppo needs one: {model: NAME, label: LABEL}, or {function: module:name}.")
+        if pipeline.data.max_target_length:
+            yield Problem(("data", "max_target_length"), "ppo writes its own responses. Set ppo.response_length.")
+        if (pipeline.ppo or PpoParams()).kl_horizon * 5 <= pipeline.train.batch_size:
+            yield Problem(("ppo", "kl_horizon"), "one step could take beta below zero. Raise it to train.batch_size.")
+
+    def complete(self, pipeline: Pipeline) -> Pipeline:
+        """A policy is tested as it was trained, and guarded against gaming its reward."""
+        ppo, evaluate = pipeline.ppo or PpoParams(), pipeline.evaluate
+        evaluate = evaluate.but(
+            reward=evaluate.reward or pipeline.reward,
+            max_new_tokens=evaluate.max_new_tokens or ppo.response_length[1],
+            temperature=ppo.temperature if evaluate.temperature is None else evaluate.temperature,
+        )
+        target = ppo.kl_target or PpoParams.model_fields["kl_target"].default
+        guards = {"kl": Guard(max=KL_ALLOWANCE * target), "distinct2": DIVERSITY, **pipeline.gate.guards}
+        return pipeline.but(ppo=ppo, evaluate=evaluate, gate=pipeline.gate.but(guards=guards))
+
+    def fit(self, pipeline: Pipeline, base: "Base") -> Pipeline:
+        """A prompt must leave room for the longest response."""
+        assert pipeline.ppo
+        if not base.context:
+            return pipeline
+        if (room := base.context - pipeline.ppo.response_length[1]) < 1:
+            raise ParamsError(f"ppo.response_length: {base.name} has only {base.context} positions. Lower it.")
+        return pipeline.but(data=pipeline.data.but(max_length=min(pipeline.data.max_length, room + 1)))
+
+    def columns(self, source: str, present: Sequence[str], given: Mapping[str, str]) -> Columns:
+        columns = super().columns(source, present, given)
+        if "text" in columns and columns.keys() & {"instruction", "input"}:
+            if "text" in given:
+                raise DataError("data.columns: name a prompt, or a text to cut prompts from, but not both.")
+            del columns["text"]
+        return columns
+
+    def keeps_template(self, columns: Columns) -> bool:
+        return "text" not in columns
+
+    def default_template(self, columns: Columns, has_chat_template: bool) -> str:
+        """A model that was taught no format continues its prompt."""
+        if columns.keys() == {"text"} or (columns.keys() == {"input"} and not has_chat_template):
+            return "{input}"
+        return super().default_template(columns, has_chat_template)
+
+    def read(self, raw: RawRow, columns: Columns) -> Row:
+        return parse_prompt(raw, {"input" if role == "text" else role: name for role, name in columns.items()})
+
+    def shape(self, row: Row, columns: Columns, prompter: "Prompter", data: DataParams) -> Row:
+        """A text is cut before it gets its split, so that two texts which start alike are never on both sides."""
+        if "text" not in columns or "input" not in row.inputs:
+            return row
+        text, (least, most) = row.inputs["input"].strip(), data.prompt_length
+        if len(text) < data.min_text_length:
+            raise UnusableRow("short_text")
+        tokens = prompter.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        spans = tokens.offset_mapping[: least + row.key % (most - least + 1)]
+        return Row({**row.inputs, "input": text[: spans[-1][1]].rstrip() if spans else text}, [])
+
+    def footprint(self, pipeline: Pipeline) -> Footprint:
+        assert pipeline.ppo
+        tokens = pipeline.data.max_length + pipeline.ppo.response_length[1]
+        return Footprint(min(pipeline.ppo.minibatch_size, pipeline.train.batch_size), tokens, not pipeline.model.lora)
+
+    def encoder(self, prompter: "Prompter", max_length: int, max_target_length: int | None) -> Encoder:
+        return Prompts(prompter, max_length, max_length)
+
+    def objective(self, encoder_decoder: bool) -> str:
+        return "tuneloop.recipes.objectives.policy:PolicyObjective"
+
+
+RECIPE = Ppo()

@@ -1,0 +1,1 @@
+"""What judges a response: a classifier, a reward model, or a function."""

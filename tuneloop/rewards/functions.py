@@ -1,0 +1,90 @@
+"""Calls a user's reward or metric. The names of its arguments say what it is given."""
+
+import inspect
+import math
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tuneloop.errors import ParamsError, RunError, suggest
+from tuneloop.rewards.exchange import Exchange
+from tuneloop.user_code import UserFunction
+
+FIELDS: dict[str, Callable[[Exchange], Any]] = {
+    "text": lambda exchange: exchange.text,
+    "prompt": lambda exchange: exchange.prompt,
+    **dict.fromkeys(("response", "completion", "prediction"), lambda exchange: exchange.response),
+    "reference": lambda exchange: next(iter(exchange.references), None),
+    "row": lambda exchange: {**exchange.inputs, "references": list(exchange.references)},
+}
+"""With an `s` added, each is a list for a whole batch."""
+
+
+class Caller:
+    def __init__(self, source: UserFunction) -> None:
+        self.source, self.function = source, source.load()
+        try:
+            arguments = inspect.signature(self.function).parameters.values()
+        except (TypeError, ValueError) as error:
+            raise ParamsError(f"{source.key}: {source.path} is not a Python function.") from error
+        named = [a for a in arguments if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)]
+        self.arguments = [a for a in named if a.default is a.empty or a.name.removesuffix("s") in FIELDS]
+        names, mend = [a.name for a in self.arguments], f"Use {', '.join(FIELDS)}; or their plurals, for a batch."
+        if unknown := [name for name in names if name.removesuffix("s") not in FIELDS]:
+            nearest = suggest(unknown[0], FIELDS).partition("Choose")[0]
+            raise ParamsError(f"{source.key}: {source.path} has the argument {unknown[0]!r}. {mend} {nearest}".strip())
+        if len({name in FIELDS for name in names}) != 1:
+            problem = "mixes singular and plural arguments" if names else "has no named argument"
+            raise ParamsError(f"{source.key}: {source.path} {problem}. {mend}")
+        self.batched = names[0] not in FIELDS
+
+    def __call__(self, exchanges: Sequence[Exchange], optional: bool = False) -> list[Any]:
+        """A finite number for each exchange. With `optional`, None passes too."""
+        values = self._batch(exchanges) if self.batched else [self._call([exchange]) for exchange in exchanges]
+        return [
+            None if optional and value is None else finite(value, self.source.path, exchange)
+            for value, exchange in zip(values, exchanges, strict=True)
+        ]
+
+    def _batch(self, exchanges: Sequence[Exchange]) -> list[Any]:
+        try:
+            result = self._call(exchanges)
+        except RunError:
+            # Look for the text that is to blame.
+            for exchange in exchanges[: len(exchanges) * (len(exchanges) > 1)]:
+                self._call([exchange])
+            raise
+        listed = hasattr(result, "__iter__") and getattr(result, "shape", None) != ()
+        if not listed or len(values := list(result)) != len(exchanges):
+            raise RunError(
+                f"{self.source.path} must return a number for each of its {len(exchanges)} texts, and returned "
+                f"{len(values) if listed else repr(result)}. With singular argument names, it gets one text at a time."
+            )
+        return values
+
+    def _call(self, exchanges: Sequence[Exchange]) -> Any:
+        columns = {a: list(map(FIELDS[a.name.removesuffix("s")], exchanges)) for a in self.arguments}
+        given = {a: column if self.batched else column[0] for a, column in columns.items()}
+        try:
+            return self.function(
+                *(value for a, value in given.items() if a.kind is a.POSITIONAL_ONLY),
+                **{a.name: value for a, value in given.items() if a.kind is not a.POSITIONAL_ONLY},
+            )
+        except (Exception, SystemExit) as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            line = next(
+                (f" at line {frame.lineno}" for frame in frames[::-1] if frame.filename == str(self.source.file)), ""
+            )
+            where = str(exchanges[0]) if len(exchanges) == 1 else f"a batch that starts with {exchanges[0]}"
+            raise RunError(
+                f"{self.source.path} raised {type(error).__name__}{line}: {error}\nIt was given {where}."
+            ) from error
+
+
+def finite(value: Any, origin: str, exchange: Exchange) -> float:
+    try:
+        if hasattr(value, "__float__") and math.isfinite(number := float(value)):
+            return number
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        pass
+    raise RunError(f"{origin} must give a finite number, and gave {value!r} for {exchange}.")

@@ -1,0 +1,50 @@
+"""Pins down a reward, without loading it."""
+
+from pydantic import BaseModel
+
+from tuneloop.base_model import Base
+from tuneloop.config.schema import RewardParams
+from tuneloop.errors import ParamsError
+from tuneloop.user_code import UserFunction
+
+
+class Reward(BaseModel):
+    model: Base | None = None
+    label: int | None = None
+    """The place of the rewarded label among a classifier's outputs."""
+    function: UserFunction | None = None
+    with_prompt: bool = True
+
+    @property
+    def identity(self) -> object:
+        source = self.function.identity if self.function else self.model and self.model.identity
+        return source, self.label, self.with_prompt
+
+    @property
+    def lineage(self) -> str:
+        if self.function:
+            return f"{self.function.path} at {self.function.source}"
+        assert self.model
+        return f"{self.model.name} at {self.model.revision}"
+
+
+def label_of(model: Base, params: RewardParams) -> int | None:
+    """None for a model that has a single output."""
+    section = model.key.rpartition(".")[0]
+    if not model.classifies:
+        raise ParamsError(
+            f"{model.key}: {model.name} gives no scores. Name a classifier, or a model of the recipe reward."
+        )
+    # transformers leaves its default of two labels out of a config.
+    named = model.config.get("id2label") or {at: f"LABEL_{at}" for at in range(model.config.get("num_labels", 2))}
+    labels = {str(name): int(at) for at, name in named.items()}
+    if len(labels) == 1 and params.label in (None, *labels):
+        return None
+    if len(labels) == 1:
+        raise ParamsError(
+            f"{section}.label: {model.name} gives a single score, and has no {params.label!r}. Remove it."
+        )
+    if params.label not in labels:
+        problem = "is a classifier, so it needs one" if params.label is None else f"has no {params.label!r}"
+        raise ParamsError(f"{section}.label: {model.name} {problem}. Its labels are: {', '.join(labels)}.")
+    return labels[params.label]

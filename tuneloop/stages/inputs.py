@@ -1,0 +1,56 @@
+"""Pins down the models and functions that a pipeline names, wherever they are kept."""
+
+from pathlib import Path
+
+from tuneloop import base_model, user_code
+from tuneloop.base_model import Base
+from tuneloop.cache.store import Store, Work
+from tuneloop.config import chains
+from tuneloop.config.schema import ModelParams, RewardParams
+from tuneloop.errors import InputError, NoSuchVersion, ParamsError
+from tuneloop.files import clone
+from tuneloop.project import Project
+from tuneloop.rewards.source import Reward, label_of
+from tuneloop.training.job import MODEL
+
+
+def model(project: Project, params: ModelParams, key: str = "model.name") -> Base:
+    if not params.name.startswith(chains.SCHEME):
+        return base_model.resolve(project, params, key)
+    pinned, folder = _registered(project, key, params.name)
+    return base_model.resolve(project, params.but(name=pinned), key, copy=folder)
+
+
+def reward(project: Project, params: RewardParams, section: str) -> Reward:
+    if params.function:
+        function = user_code.find(project.root, f"{section}.function", params.function)
+        return Reward(function=function, with_prompt=params.with_prompt)
+    assert params.model
+    named = ModelParams(name=params.model, revision=params.revision, trust_remote_code=params.trust_remote_code)
+    found = model(project, named, f"{section}.model")
+    return Reward(model=found, label=label_of(found, params), with_prompt=params.with_prompt)
+
+
+def _registered(project: Project, key: str, reference: str) -> tuple[str, Path]:
+    """The version that `reference` names today, and a copy of it in the store."""
+    # Imported late, since MLflow takes seconds to load.
+    from tuneloop.registry.connection import Connection
+    from tuneloop.registry.versions import Versions
+
+    parts = chains.REFERENCE.fullmatch(reference)
+    if not (parts and reference.startswith(f"{chains.SCHEME}/") and (parts["alias"] or parts["number"])):
+        raise ParamsError(f"{key}: {reference!r} names no version. Write models:/NAME@champion, or models:/NAME/3.")
+    versions = Versions(Connection(project), parts["name"])
+    try:
+        version = versions.named(parts["alias"], int(parts["number"]) if parts["number"] else None)
+    except NoSuchVersion as error:
+        raise NoSuchVersion(f"{key}: {error}", error.name) from error
+    if not version.contents:
+        raise InputError(f"{key}: tuneloop did not register {reference}. Name a folder that holds its weights.")
+
+    def build(folder: Path) -> None:
+        with versions.weights(version) as weights:
+            clone(weights, folder / MODEL)
+
+    copy = Store(project).get(Work("registered", version.contents, (MODEL,), build))
+    return f"{chains.SCHEME}/{versions.name}/{version.version}", copy.path / MODEL

@@ -1,0 +1,16 @@
+"""Tells DVC which registered models a pipeline builds on, since it cannot ask the registry itself."""
+
+from tuneloop.config import chains
+from tuneloop.records import Record
+from tuneloop.stages.run import PipelineRun
+
+
+class Upstream(Record):
+    models: dict[str, str]
+    """For each param that names a registered model, the hash of that version's files."""
+
+
+def record(run: PipelineRun) -> None:
+    pinned = [run.base, *(reward.model for reward in (run.method.reward, run.test_reward) if reward)]
+    if models := {model.key: model.revision for model in pinned if model and model.name.startswith(chains.SCHEME)}:
+        Upstream(models=models).write(run.artifacts / chains.FILE)
