@@ -9,7 +9,7 @@ run: .venv/.installed
 	.venv/bin/tuneloop run summarize
 
 test: .venv/.installed-dev
-	.venv/bin/pytest
+	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.installed-dev
 	.venv/bin/ruff check .

@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -15,6 +16,8 @@ os.environ.update(
     GIT_AUTHOR_EMAIL="test@example.invalid",
     GIT_COMMITTER_NAME="test",
     GIT_COMMITTER_EMAIL="test@example.invalid",
+    # Two processes run the tests, and more threads than cores would slow both.
+    OMP_NUM_THREADS="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
 )
@@ -24,6 +27,12 @@ from tuneloop.launch import BACKENDS  # noqa: E402
 BACKENDS.paths["inline"] = "tests.support.inline:InlineBackend"
 settings.register_profile("quick", max_examples=50, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that neither process is left to finish one alone."""
+    longest = ["test_kills", "test_project", "test_strategies", "test_launchers", "test_chains", "test_flow"]
+    items.sort(key=lambda item: [*longest, item.path.stem].index(item.path.stem))
 
 
 @pytest.fixture(scope="session")
@@ -48,3 +57,46 @@ def lab(tmp_path, models, empty_registry):
     from tests.support.lab import Lab
 
     return Lab(tmp_path / "project", models, empty_registry)
+
+
+@pytest.fixture(scope="session")
+def prefect_server(tmp_path_factory):
+    """The settings of one real server. Flows use it only where a test asks for `prefect`."""
+    from prefect.context import root_settings_context
+    from prefect.settings import get_current_settings
+
+    from tuneloop.flows import session
+
+    folder = tmp_path_factory.mktemp("server")
+    (folder / "params.yaml").touch()
+    with session(folder):
+        settings = get_current_settings()
+        with root_settings_context():
+            yield settings
+
+
+@pytest.fixture
+def prefect(prefect_server, monkeypatch):
+    from prefect.settings import PREFECT_API_URL, PREFECT_HOME, temporary_settings
+
+    monkeypatch.setenv("PREFECT_API_URL", prefect_server.api.url)
+    with temporary_settings({PREFECT_API_URL: prefect_server.api.url, PREFECT_HOME: prefect_server.home}):
+        yield
+
+
+@pytest.fixture
+def start():
+    from tests.support.commands import Command
+
+    # Tests that run in the background ignore SIGINT, and so would the commands that they start.
+    commands, handler = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def start(*arguments):
+        commands.append(Command(*arguments))
+        return commands[-1]
+
+    yield start
+    signal.signal(signal.SIGINT, handler)
+    for command in commands:
+        if command.process.poll() is None:
+            command.process.kill()

@@ -8,16 +8,10 @@ from tests.support.inline import InlineBackend
 from tests.support.lab import shell, tickets
 from tests.support.waiting import eventually
 from tuneloop.errors import DataError, RunError
-from tuneloop.flows import retrain, session
+from tuneloop.flows import retrain
 from tuneloop.versioning.setup import init_dvc
 
-
-@pytest.fixture(scope="module", autouse=True)
-def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("server")
-    (folder / "params.yaml").touch()
-    with session(folder):
-        yield
+pytestmark = pytest.mark.usefixtures("prefect")
 
 
 def latest_tasks():

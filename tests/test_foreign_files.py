@@ -225,3 +225,8 @@ def test_gradients_may_accumulate_in_fp32_under_bf16(lab, stage):
     (lab.root / "ds.json").write_text(json.dumps(file))
     lab.train("train.deepspeed=ds.json", "train.precision=bf16", "launch.micro_batch_size=3")
     assert lab.column("loss") + lab.column("grad_norm") == pytest.approx(plain, rel=0.05)
+
+
+def test_for_ppo_a_files_batch_is_the_minibatch(resolve):
+    pipeline, _ = resolve({"train_batch_size": 8}, None, "recipe=ppo", "reward.function=a:b")
+    assert (pipeline.ppo.minibatch_size, pipeline.train.batch_size) == (8, 64)

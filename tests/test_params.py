@@ -136,3 +136,7 @@ def test_this_repositorys_dvc_yaml_follows_its_params():
 def test_the_manual_shows_every_key_as_init_writes_it():
     minimal = {"recipe": "sft", "model": {"name": "OWNER/MODEL"}, "data": {"train": "data/rows.jsonl"}}
     assert params_file.render({"NAME": minimal}) in (REPOSITORY / "docs/params.md").read_text()
+    of_ppo = params_file.render({"NAME": minimal | {"recipe": "ppo"}})
+    assert (
+        of_ppo[of_ppo.index("    ppo:") : of_ppo.index("    train:\n")] in (REPOSITORY / "docs/rewards.md").read_text()
+    )

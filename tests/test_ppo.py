@@ -153,5 +153,5 @@ def test_what_cannot_work_is_refused_before_training(lab, override, message):
 
 
 def test_an_encoder_decoder_is_refused(lab):
-    with pytest.raises(InputError, match="ppo cannot train .* an encoder-decoder"):
+    with pytest.raises(InputError, match=r"ppo cannot train .* an encoder-decoder"):
         lab.use("t5").on_rewards().prepare()

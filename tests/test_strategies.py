@@ -1,20 +1,14 @@
 """Every strategy, on two real ranks, against one plain process."""
 
-import os
 import shutil
-from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.lab import REPOSITORY, Lab, tickets
-from tests.support.queue_worker import Jobs
-from tuneloop.config.schema import LaunchParams
+from tests.support.lab import Lab, preferences
+from tests.support.queue import job, run_together
 from tuneloop.errors import InputError
-from tuneloop.launch.supervisor import run_job
-from tuneloop.stages.run import PipelineRun
-from tuneloop.stages.train import job_for
 from tuneloop.training.job import Summary
 
 STRATEGIES = {
@@ -29,6 +23,15 @@ STRATEGIES = {
     "zero3-offload": "deepspeed={stage: 3, offload: true, offload_parameters: true}",
 }
 SHARDING = ("fsdp", "zero2", "zero3")
+# Responses of very different lengths, so that one rank is done generating long before the other.
+PPO = [
+    "recipe=ppo",
+    "gate.metric=null",
+    "reward.function=rewards:score",
+    "ppo={response_length: [1, 8], minibatch_size: 5, passes: 1}",
+    "train.steps=3",
+]
+DPO, REWARD = (["gate.metric=null", "train.steps=3", f"recipe={recipe}"] for recipe in ("dpo", "reward"))
 # Each variant's model, params, strategies and tolerance.
 VARIANTS = {
     "llama": ("llama", [], STRATEGIES, 1e-4),
@@ -45,6 +48,10 @@ VARIANTS = {
     "8bit": ("llama", ["model.lora.r=4", "model.quantize=8bit"], ("ddp", *SHARDING), 2e-2),
     "bf16": ("llama", ["train.precision=bf16"], SHARDING, 2e-2),
     "bf16-lora": ("llama", ["train.precision=bf16", "model.lora.r=4"], SHARDING, 2e-2),
+    "ppo": ("llama", [*PPO, "train.gradient_checkpointing=true"], ("ddp", *SHARDING), 2e-3),
+    "ppo-4bit": ("gpt2", [*PPO, "model.lora.r=4", "model.quantize=4bit"], ("fsdp-offload", "zero3-offload"), 2e-3),
+    "dpo": ("llama", DPO, ("fsdp", "zero3"), 2e-3),
+    "reward": ("llama", [*REWARD, "model.lora.r=4"], ("ddp", "fsdp", "zero3"), 1e-4),
 }
 CASES = [(variant, strategy) for variant, (_, _, strategies, _) in VARIANTS.items() for strategy in strategies]
 DEVICES = [
@@ -58,10 +65,12 @@ class Matrix:
 
     def __init__(self, lab, device):
         self.lab, self.device = lab, device
-        lab.write("data/train.jsonl", tickets(15))
-        lab.write("data/validation.jsonl", tickets(3, seed=2))
+        lab.write("data/train.jsonl", preferences(15))
+        lab.write("data/validation.jsonl", preferences(3, seed=2))
+        lab.write("data/test.jsonl", preferences(3, seed=1))
+        lab.reward("return sum(map(str.isupper, response))")
         lab.set(
-            data={"validation": "data/validation.jsonl"},
+            data={"validation": "data/validation.jsonl", "template": "plain"},
             launch={"device": device},
             # AdamW turns rounding in a gradient near zero into a whole step, unless epsilon is well above it.
             train={
@@ -76,18 +85,13 @@ class Matrix:
     def job(self, variant, name, *overrides):
         kind, settings, *_ = VARIANTS[variant]
         settings = [*settings, "train.validation_steps=2", "train.keep_checkpoints=9", *overrides]
-        [data] = self.lab.use(kind).until("prepare", *settings)
-        folder = self.folder(variant, name)
-        folder.mkdir(parents=True, exist_ok=True)
-        return job_for(PipelineRun(self.lab.project, "tiny", settings), data, folder, folder / "work")
+        return job(self.lab.use(kind), self.folder(variant, name), *settings)
 
     def folder(self, variant, name):
         return self.lab.root / "matrix" / f"{variant}-{name}"
 
     def run(self, jobs, processes):
-        launch = LaunchParams(processes=processes, device=self.device)
-        with mock.patch.dict(os.environ, PYTHONPATH=str(REPOSITORY)):
-            run_job(Jobs(launch=launch, output=self.lab.root, jobs=jobs), self.lab.root / "work", lambda event: None)
+        run_together(jobs, self.lab.root, processes, self.device)
 
     def on_two(self, variant, strategy, name=None, *overrides):
         launch = ("launch.processes=2", "launch.micro_batch_size=2")
@@ -156,7 +160,7 @@ def test_a_lora_checkpoint_holds_no_base_weights(matrix, strategy):
 
 
 def test_each_strategy_resumes_to_the_same_bits(matrix):
-    cases = [case for case in CASES if case[0] in ("llama", "gpt2-lora", "4bit", "bf16")]
+    cases = [case for case in CASES if case[0] in ("llama", "gpt2-lora", "4bit", "bf16", "ppo")]
     for variant, strategy in cases:
         matrix.cut_short(variant, strategy, f"{strategy}-resumed")
     matrix.run([matrix.on_two(variant, strategy, f"{strategy}-resumed") for variant, strategy in cases], processes=2)

@@ -1,0 +1,23 @@
+"""Several trainings in one launch."""
+
+import os
+from unittest import mock
+
+from tests.support.lab import NAME, REPOSITORY
+from tests.support.queue_worker import Jobs
+from tuneloop.config.schema import LaunchParams
+from tuneloop.launch.supervisor import run_job
+from tuneloop.stages.run import PipelineRun
+from tuneloop.stages.train import job_for
+
+
+def job(lab, folder, *overrides, workplace=None):
+    [data] = lab.until("prepare", *overrides)
+    folder.mkdir(parents=True, exist_ok=True)
+    return job_for(PipelineRun(lab.project, NAME, overrides), data, folder, workplace or folder / "work")
+
+
+def run_together(jobs, folder, processes, device="cpu"):
+    launch = LaunchParams(processes=processes, device=device)
+    with mock.patch.dict(os.environ, PYTHONPATH=str(REPOSITORY)):
+        run_job(Jobs(launch=launch, output=folder, jobs=jobs), folder / "work", lambda event: None)
