@@ -114,7 +114,7 @@ def test_a_chain_runs_as_one_command_and_follows_its_upstream(lab, monkeypatch, 
 
     assert set(stage(lab, "ppo").stages.values()) == {"cached"}
     assert stage(lab, "reward", "train.steps=9", "gate.metric=margin").promoted
-    shell("tuneloop", "stage", "upstream", "ppo", cwd=lab.root)
+    assert CliRunner().invoke(main, ["stage", "upstream", "ppo"]).exit_code == 0
     assert "ppo-train" in json.loads(shell("dvc", "status", "--json", cwd=lab.root).stdout)
     assert stage(lab, "ppo").stages == {"prepare": "cached", "train": "ran", "evaluate": "ran", "register": "ran"}
 

@@ -51,7 +51,7 @@ def test_yaml_is_1_2():
         ("train: 5", "expected a section"),
         ("gate: {metric: rougel}", "Did you mean 'rougeL'"),
         ("gate: {metric: gen_len}", "gate.guards"),
-        ("gate: {guards: {stop_rate: {}}}", "needs min or max"),
+        ("gate: {guards: {stop_rate: {}}}", "needs one of min, max"),
         ("gate: {guards: {stop_rate: {minimum: 1}}}", "Did you mean 'min'"),
         ("recipe: sft", r"params.yaml:6: .*duplicate key"),
         ("train:\n\tsteps: 1", r"params.yaml:7: .*Indent with spaces"),

@@ -81,7 +81,9 @@ def test_padding_changes_nothing(lab, kind):
 
 
 def test_a_policy_learns_is_promoted_and_reported(lab):
-    lab.on_rewards().set(train={"steps": 6}, ppo={"beta": 0.05})
+    lab.on_rewards().set(
+        train={"steps": 6, "batch_size": 40}, ppo={"beta": 0.05, "minibatch_size": 20}, launch={"micro_batch_size": 20}
+    )
     result = lab.run()
     assert (result.promoted, result.baseline["kl"]) == (True, 0)
     assert list(result.metrics) == ["reward", "kl", "distinct2", "gen_len", "stop_rate"]

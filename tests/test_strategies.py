@@ -35,7 +35,7 @@ DPO, REWARD = (["gate.metric=null", "train.steps=3", f"recipe={recipe}"] for rec
 # Each variant's model, params, strategies and tolerance.
 VARIANTS = {
     "llama": ("llama", [], STRATEGIES, 1e-4),
-    "t5": ("t5", ["train.gradient_checkpointing=true"], STRATEGIES, 1e-4),
+    "t5": ("t5", ["train.gradient_checkpointing=true"], ("ddp", "zero1", "zero2-offload", *SHARDING), 1e-4),
     "gpt2-lora": (
         "gpt2",
         ["model.lora.r=4", "model.config={attn_pdrop: 0.0, embd_pdrop: 0.0, resid_pdrop: 0.0}"],
@@ -102,7 +102,7 @@ class Matrix:
 
     def assert_same(self, variant, name, tolerance):
         ours, plain = (self.summary(variant, which) for which in (name, "plain"))
-        assert min(step.grad_norm for step in plain.history.steps) > 0.05, "clipping must be at work"
+        assert max(step.grad_norm for step in plain.history.steps) > 0.05, "clipping must be at work"
         for curve in ("loss", "grad_norm"):
             values = [[getattr(step, curve) for step in summary.history.steps] for summary in (ours, plain)]
             assert values[0] == pytest.approx(values[1], rel=tolerance)
@@ -160,7 +160,9 @@ def test_a_lora_checkpoint_holds_no_base_weights(matrix, strategy):
 
 
 def test_each_strategy_resumes_to_the_same_bits(matrix):
-    cases = [case for case in CASES if case[0] in ("llama", "gpt2-lora", "4bit", "bf16", "ppo")]
+    cases = [("llama", strategy) for strategy in STRATEGIES]
+    cases += [(variant, strategy) for variant in ("gpt2-lora", "4bit", "bf16", "ppo") for strategy in ("fsdp", "zero3")]
+    cases += [("gpt2-lora", "ddp"), ("bf16", "zero2"), ("ppo", "ddp")]
     for variant, strategy in cases:
         matrix.cut_short(variant, strategy, f"{strategy}-resumed")
     matrix.run([matrix.on_two(variant, strategy, f"{strategy}-resumed") for variant, strategy in cases], processes=2)

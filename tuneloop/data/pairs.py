@@ -7,8 +7,6 @@ from tuneloop.data.rows import TEXT_ROLES, Row, Turns, UnusableRow, holds_turns,
 from tuneloop.data.text import RawRow
 
 SIDES = ("chosen", "rejected")
-TIE = 1e-5
-"""Two sides whose scores are this close differ only by rounding."""
 
 
 def parse_prompt(raw: RawRow, columns: Columns) -> Row:
@@ -25,6 +23,8 @@ def parse_pair(raw: RawRow, columns: Columns) -> Row:
     (history, chosen), (other_history, rejected) = (_side(raw, columns, side) for side in SIDES)
     if not (chosen.strip() and rejected.strip()):
         raise UnusableRow("empty_output")
+    if turns[-1:] == [{"role": "assistant", "content": chosen}]:
+        turns = turns[:-1]
     if history != other_history:
         raise ValueError("chosen and rejected must be one conversation up to their last answers.")
     if not history and not columns.keys() - {"system", *SIDES}:
@@ -38,8 +38,6 @@ def parse_pair(raw: RawRow, columns: Columns) -> Row:
         turns = [turn for turn in turns if turn not in history] + history
         if texts.keys() - {"system"}:
             raise ValueError("The prompt is not in chosen's conversation. Mend it, or leave it out of data.columns.")
-    elif turns and turns[-1] == {"role": "assistant", "content": chosen}:
-        turns = turns[:-1]
     if chosen == rejected:
         raise UnusableRow("same_pair")
     return _asking(Row(_inputs(texts, turns), [chosen], rejected=rejected))

@@ -1,6 +1,5 @@
 """Scores of rewards and preferences. An examiner or a reward has measured them, and a row may lack one."""
 
-from tuneloop.data.pairs import TIE
 from tuneloop.evaluation.job import Prediction, Score
 from tuneloop.evaluation.metrics.base import Better, Metric
 
@@ -12,7 +11,7 @@ def _measured(name: str, better: Better, scale: float = 1) -> Metric:
 def _accuracy(row: Prediction) -> Score | None:
     if (margin := row.measured.get("margin")) is None:
         return None
-    return Score(50 if abs(margin) <= TIE else 100 * (margin > 0))
+    return Score(100 * (margin > 0) if margin else 50)
 
 
 REWARD = _measured("reward", "higher")
