@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+gc.set_threshold(50_000)
 for name in [name for name in os.environ if name.startswith(("MLFLOW_", "PREFECT_", "DVC_", "AWS_", "WANDB_"))]:
     del os.environ[name]
 os.environ.update(

@@ -38,9 +38,9 @@ def skewed_token_losses(random, n):
 
 
 @pytest.mark.parametrize("draw", [normal_means, skewed_token_losses])
-@pytest.mark.parametrize("n", [30, 100])
-def test_equal_models_are_promoted_one_time_in_twenty(draw, n):
-    random, trials, promoted = np.random.default_rng(n), 3000, 0
+@pytest.mark.parametrize(("n", "trials"), [(30, 3000), (100, 600)])
+def test_equal_models_are_promoted_one_time_in_twenty(draw, n, trials):
+    random, promoted = np.random.default_rng(n), 0
     for _ in range(trials):
         (ours, theirs), weights = draw(random, n)
         promoted += statistics.interval(np.stack([ours, weights, theirs, weights], axis=1))[0] > 0

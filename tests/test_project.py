@@ -1,6 +1,7 @@
 """A new user's project, through the installed commands alone."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -71,8 +72,9 @@ def wheel(source, tmp_path_factory):
     return Installation(tmp_path_factory.mktemp("wheel"), next(source.glob("dist/*.whl")))
 
 
-def test_the_flow_and_dvc_share_their_work(wheel, tmp_path, models):
+def test_the_flow_and_dvc_share_their_work(wheel, tmp_path, models, prefect, empty_registry):
     root = new_project(wheel, tmp_path / "my project", models())
+    shutil.copy(empty_registry, root / ".tuneloop")
 
     def dvc(*arguments, status=0):
         done = wheel("dvc", *arguments, cwd=root, status=status)
@@ -131,8 +133,10 @@ def test_two_first_runs_at_once_from_a_git_install(source, tmp_path, models):
     (root / "params.yaml").write_text(yaml.dump(document))
 
     command = [tmp_path / "env/bin/tuneloop", "run", "--json"]
-    runs = {name: subprocess.Popen([*command, name], cwd=root, stdout=subprocess.PIPE) for name in ("demo", "twin")}
-    results = [json.loads(run.communicate()[0])[name] for name, run in runs.items()]
+    with no_calls_out() as proxy:
+        options = {"cwd": root, "stdout": subprocess.PIPE, "env": os.environ | proxy}
+        runs = {name: subprocess.Popen([*command, name], **options) for name in ("demo", "twin")}
+        results = [json.loads(run.communicate()[0])[name] for name, run in runs.items()]
     assert [result.get("promoted") for result in results] == [True, True]
     assert sorted(result["stages"]["train"] for result in results) == ["cached", "ran"]
     assert json.loads(installed("dvc", "status", "--json", cwd=root).stdout) == {}
@@ -159,12 +163,32 @@ def test_a_preset_brings_its_sample_data_under_dvc(tmp_path):
         (["--preset", "sumarize"], "Did you mean 'summarize'"),
         (["--preset", "summarize", "--recipe", "stf"], "Did you mean 'sft'"),
         (["--preset", "summarize", "--data", "gone.jsonl"], "gone.jsonl does not exist"),
+        (["--preset", "sft", "--recipe", "ppo"], "Give --reward"),
+        (["--preset", "ppo", "--reward", "mine:score"], "there is no mine.py"),
+        (["--preset", "rlhf", "--name", "one"], "has several pipelines"),
         (["--recipe", "sft"], "Give --recipe, --model and --data"),
     ],
 )
 def test_a_bad_init_writes_nothing(tmp_path, arguments, message):
     result = tuneloop("init", tmp_path / "new", *arguments)
     assert (result.exit_code, message in result.stderr, (tmp_path / "new").exists()) == (2, True, False)
+
+
+def test_init_writes_a_chain_whose_dvc_stages_follow_each_other(tmp_path, models):
+    assert tuneloop("init", tmp_path, "--preset", "rlhf", "--model", models()).exit_code == 0
+    params, stages = (
+        Params.read(tmp_path / "params.yaml"),
+        yaml.parse((tmp_path / "dvc.yaml").read_text(), "")["stages"],
+    )
+    assert [params.pipeline(name).model.name for name in params.names] == [models(), *["models:/sft@champion"] * 2]
+    assert {"artifacts/sft/verdict.json", "artifacts/reward/verdict.json"} < set(stages["ppo-upstream"]["deps"])
+
+
+def test_init_takes_a_reward(tmp_path):
+    (tmp_path / "mine.py").write_text("def score(text):\n    return 1\n")
+    assert tuneloop("init", tmp_path, "--preset", "ppo", "--reward", "mine:score").exit_code == 0
+    pipeline = Params.read(tmp_path / "params.yaml").pipeline("ppo")
+    assert (pipeline.reward.function, pipeline.evaluate.max_new_tokens) == ("mine:score", 12)
 
 
 def test_sync_keeps_the_users_stages_and_comments(lab, monkeypatch):

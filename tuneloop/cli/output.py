@@ -1,5 +1,6 @@
 """What every command shares: results on stdout, all else on stderr, and short errors."""
 
+import gc
 import json
 import logging
 import os
@@ -40,6 +41,8 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         for name, value in QUIET_LIBRARIES.items():
             os.environ.setdefault(name, value)
+        # Most of a short command is importing, and an eighth of that is the collector looking for garbage in vain.
+        gc.set_threshold(50_000)
         log.handlers, log.propagate = [LogHandler()], False
         log.setLevel(logging.INFO)
         ctx.obj = Console(file=sys.stdout, markup=False, highlight=False, emoji=False)
