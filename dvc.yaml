@@ -215,6 +215,8 @@ stages:
       - pipelines.ppo.recipe
       - pipelines.ppo.model
       - pipelines.ppo.data
+      - pipelines.ppo.reward
+      - pipelines.ppo.ppo
     outs:
       - artifacts/ppo/data
       - artifacts/ppo/manifests/prepare.json

@@ -135,7 +135,7 @@ CASES = {
     "instructions": Case(instructions, ["stop_rate ≥ 90"]),
     "instructions-fsdp": Case(instructions_fsdp, ["stop_rate ≥ 90"]),
     "wikigold": Case(wikigold, ["f1 ≥ 60"]),
-    "imdb": Case(imdb, ["positive_rate ≥ 85", "kl ≤ 10"]),
+    "imdb": Case(imdb, ["positive_rate ≥ 85", "kl ≤ 10", "examples ≥ 256", "minutes ≤ 15"]),
     "imdb-no-penalty": Case(imdb_no_penalty, ["positive_rate ≥ 85"], verdict="rejected"),
     "preferences-dpo": Case(preferences_dpo, ["accuracy ≥ 80"]),
     "preferences-chain": Case(preferences_chain, ["reward.accuracy ≥ 80"]),
@@ -149,7 +149,8 @@ def measure(name: str, data: Path, project: Path) -> bool:
     )
     began, command = time.monotonic(), [sys.executable, "-m", "tuneloop", "run", "--json"]
     results = json.loads(subprocess.run(command, cwd=project, stdout=subprocess.PIPE, check=True).stdout)
-    print(f"{name}, in {time.monotonic() - began:.0f} s")
+    minutes = (time.monotonic() - began) / 60
+    print(f"{name}, in {minutes:.1f} minutes")
     for pipeline, result in results.items():
         scores = (f"{key} {result['baseline'][key]:.4g} → {value:.4g}" for key, value in result["metrics"].items())
         print(f"  {pipeline}: {', '.join(scores)}\n  {result.get('verdict', 'skipped')}: {result['reason']}")
@@ -159,7 +160,9 @@ def measure(name: str, data: Path, project: Path) -> bool:
     for target in case.targets:
         subject, sign, bound = target.split()
         pipeline, _, metric = subject.rpartition(".")
-        met[target] = COMPARISONS[sign](results[pipeline or name]["metrics"].get(metric, math.nan), float(bound))
+        result = results[pipeline or name]
+        figures = {**result["metrics"], "examples": result.get("examples", 0), "minutes": minutes}
+        met[target] = COMPARISONS[sign](figures.get(metric, math.nan), float(bound))
     for target, reached in met.items():
         print(f"  {target}: {'met' if reached else 'MISSED'}", flush=True)
     return all(met.values())

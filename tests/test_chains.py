@@ -26,7 +26,7 @@ def params_of(**bases):
 
 
 def test_pipelines_come_after_those_that_they_build_on():
-    params = params_of(c="b@champion", d="elsewhere@champion", b="a@champion", a="c/3")
+    params = params_of(c="b@champion", d="d@stable", b="a@champion", a="c/3")
     assert chains.in_order(params, params.names) == ["a", "b", "c", "d"]
     assert chains.in_order(params, ["c", "a", "c"]) == ["a", "c"]
     assert chains.in_order(params, ["d"], ["evaluate.reward.model=models:/c@champion"]) == ["d"]
@@ -34,7 +34,7 @@ def test_pipelines_come_after_those_that_they_build_on():
 
 @pytest.mark.parametrize(
     ("bases", "cycle"),
-    [(dict(a="b@champion", b="c@champion", c="b@other"), "b → c → b"), (dict(a="a@champion"), "a → a")],
+    [(dict(a="b@champion", b="c@champion", c="b@champion"), "b → c → b"), (dict(a="a@champion"), "a → a")],
 )
 def test_a_cycle_is_refused(bases, cycle):
     with pytest.raises(InputError, match=f"in a cycle: {cycle}"):

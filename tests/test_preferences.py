@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pandas
 import pytest
@@ -14,7 +15,7 @@ from tests.support.models import network
 from tuneloop.cli import main
 from tuneloop.data.example import IGNORED, Example
 from tuneloop.data.token_files import Examples
-from tuneloop.errors import DataError, RunError
+from tuneloop.errors import DataError, ParamsError, RunError
 from tuneloop.recipes.objectives.dpo import Dpo
 from tuneloop.recipes.objectives.ranking import RankingObjective
 from tuneloop.runtime import Prompter, Spec
@@ -37,6 +38,11 @@ SHAPES = {
     "a messages column": lambda p, c, r: {"messages": turns(p), "chosen": reply(c)[0], "rejected": r},
     "whole conversations": lambda p, c, r: {"chosen": turns(p, c), "rejected": turns(p, r)},
     "the same, in a table": lambda p, c, r: {"Chosen": json.dumps(turns(p, c)), "Rejected": json.dumps(turns(p, r))},
+    "as pandas writes them": lambda p, c, r: {"chosen": str(turns(p, c)), "rejected": str(turns(p, r))},
+    "a lone message in a table": lambda p, c, r: {"prompt": p, "chosen": json.dumps(reply(c)[0]), "rejected": r},
+    "with where they came from": lambda p, c, r: {"source": "x", "chosen": turns(p, c), "rejected": turns(p, r)},
+    "with an earlier answer": lambda p, c, r: {"messages": turns(p, r), "chosen": c, "rejected": r},
+    "with the turn again": lambda p, c, r: {"prompt": turns(p + " "), "chosen": turns(p, c), "rejected": turns(p, r)},
     "with the prompt again": lambda p, c, r: {"prompt": p, "chosen": turns(p, c), "rejected": turns(p, r)},
     "and chosen again": lambda p, c, r: {
         "prompt": p,
@@ -74,6 +80,13 @@ def test_only_the_last_answer_of_a_conversation_is_scored(lab):
     tokenizer = AutoTokenizer.from_pretrained(lab.models())
     targets = [tokenizer.decode([label for label in side.labels if label != IGNORED]) for side in pair.sides]
     assert (report.template, targets) == ("transcript", ["Yes</s>", "No</s>"])
+    # The sides may also carry on from the prompt.
+    carried_on = [{"prompt": "Hello"} | {side: row[side][1:] for side in row} for row in rows]
+    assert prepared(lab, carried_on)[1][0] == pair
+    with pytest.raises(DataError, match=r"no rows are left.* 12 too_long"):
+        prepared(lab.set(data={"max_length": 24}), rows)
+    with pytest.raises(DataError, match=r"train\.jsonl:1: .*Set data\.template"):
+        prepared(lab.set(data={"template": "alpaca"}), rows)
 
 
 @pytest.mark.parametrize(
@@ -132,6 +145,14 @@ def test_a_reward_model_beats_chance_and_is_served_as_it_was_judged(lab, kind, l
     assert score == pytest.approx(expected[0], abs=1e-4)
 
 
+def test_a_base_that_scores_already_is_the_baseline(lab):
+    first = lab.on_pairs("reward").run("train.steps=24", "train.learning_rate=3e-3", promote=False)
+    shutil.copytree(lab.artifacts / "model", lab.root / "scorer")
+    second = lab.run("model.name=scorer", "train.steps=1")
+    assert (second.against, second.baseline) == ("the base model", pytest.approx(first.metrics))
+    assert lab.column("loss")[0] < 0.6
+
+
 def test_a_reward_model_takes_messages_and_answers_on_the_command_line(lab, monkeypatch):
     lab.on_pairs("reward").run()
     served = lab.served()
@@ -143,6 +164,8 @@ def test_a_reward_model_takes_messages_and_answers_on_the_command_line(lab, monk
     monkeypatch.chdir(lab.root)
     assert float(CliRunner().invoke(main, ["generate", "tiny", "Hello", "--output", "Hi"]).stdout) == score
     assert "no use for --seed" in CliRunner().invoke(main, ["generate", "tiny", "Hello", "--seed", "1"]).stderr
+    with pytest.raises(ParamsError, match="cannot be compared"):
+        lab.run("recipe=dpo", "train.steps=1")
 
 
 @pytest.mark.parametrize(("kind", "settings"), [("gpt2", []), ("t5", [LORA])])

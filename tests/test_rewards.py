@@ -103,6 +103,7 @@ def test_a_function_is_given_what_its_arguments_name(call, arguments, body, expe
             RunError,
             "ZeroDivisionError at line 2.*\nIt was given 'So'",
         ),
+        ("texts", "return (1 / (len(t) - 2) for t in texts)", RunError, "It was given 'So'"),
         ("texts", "return 1.0", RunError, "a number for each of its 2 texts"),
         ("texts", "return [1, float('inf')]", RunError, "gave inf for 'So'"),
         ("text", "return '1'", RunError, "gave '1' for 'It is fine'"),
@@ -130,6 +131,11 @@ def test_a_misnamed_function_stops_the_run_before_any_work(lab, path, message):
     with pytest.raises(InputError, match=message):
         lab.reward("return 1").run(f"evaluate.reward.function={path}")
     assert not lab.artifacts.exists()
+
+
+def test_so_does_a_misnamed_argument(lab):
+    with pytest.raises(InputError, match="has the argument 'pred'"):
+        lab.reward("return 1", "pred, scale=2").prepare("evaluate.metrics=rewards:score")
 
 
 def test_a_functions_source_and_what_it_imports_are_in_the_fingerprint(lab):

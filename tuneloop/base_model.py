@@ -45,8 +45,13 @@ class Base(Pretrained):
         return bool(self.config.get("is_encoder_decoder"))
 
     @property
-    def classifies(self) -> bool:
-        return any(name.endswith("ForSequenceClassification") for name in self.config.get("architectures") or ())
+    def labels(self) -> dict[str, int]:
+        """A classifier's outputs by name. Empty for any other model."""
+        if not any(name.endswith("ForSequenceClassification") for name in self.config.get("architectures") or ()):
+            return {}
+        # transformers leaves its default of two labels out of a config.
+        named = self.config.get("id2label") or {at: f"LABEL_{at}" for at in range(self.config.get("num_labels", 2))}
+        return {str(name): int(at) for at, name in named.items()}
 
     @property
     def overflows_in_fp16(self) -> bool:

@@ -25,6 +25,8 @@ class UserFunction(BaseModel):
     """Its module's file, and then the others of the user's that it imports."""
     source: str
     """The hash of them all."""
+    required: list[str]
+    """The arguments that it must be given, as far as its source shows."""
 
     @property
     def file(self) -> Path:
@@ -59,7 +61,9 @@ def find(project: Path, key: str, path: str) -> UserFunction:
     files = _closure(key, root, module.split("."), own_package_only=root != project)
     _require_name(key, files[0], name)
     sums = {file.relative_to(root).as_posix(): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
-    return UserFunction(key=key, path=path, root=root, files=files, source=digest(sums))
+    return UserFunction(
+        key=key, path=path, root=root, files=files, source=digest(sums), required=_required(_parse(key, files[0]), name)
+    )
 
 
 def _installed(module: str) -> list[Path]:
@@ -101,6 +105,15 @@ def _parse(key: str, file: Path) -> ast.Module:
         return ast.parse(file.read_bytes(), file)
     except (SyntaxError, ValueError) as error:
         raise ParamsError(f"{key}: {file} is not valid Python: {error}.") from error
+
+
+def _required(module: ast.Module, name: str) -> list[str]:
+    """A decorator may change them."""
+    for node in reversed(module.body):
+        if isinstance(node, ast.FunctionDef) and node.name == name and not node.decorator_list:
+            positional = [argument.arg for argument in (*node.args.posonlyargs, *node.args.args)]
+            return positional[: len(positional) - len(node.args.defaults)]
+    return []
 
 
 def _require_name(key: str, file: Path, name: str) -> None:

@@ -17,9 +17,10 @@ from tuneloop.project import Project
 def models(name: str | None, as_json: bool) -> None:
     """List registered versions, with their verdicts and aliases."""
     from tuneloop.cli.tables import show_versions
+    from tuneloop.config.chains import CHAMPION
     from tuneloop.config.params import Params
     from tuneloop.registry.connection import Connection
-    from tuneloop.registry.versions import CHAMPION, Versions
+    from tuneloop.registry.versions import Versions
 
     project = Project.find()
     connection, pipelines = Connection(project), Params.read(project.params_file).names

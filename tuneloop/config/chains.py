@@ -8,7 +8,7 @@ from tuneloop.config.params import Params
 from tuneloop.config.sections import lookup
 from tuneloop.errors import ParamsError
 
-SCHEME = "models:"
+SCHEME, CHAMPION = "models:", "champion"
 REFERENCE = re.compile(r"(?:models:/)?(?P<name>[^@/]+)(?:@(?P<alias>.+)|/(?P<number>\d+))?")
 FILE = "upstream.json"
 """Among a pipeline's artifacts: the registered models that it was last run with."""
@@ -22,9 +22,9 @@ def references(written: Any) -> dict[str, str]:
 
 
 def upstream_of(params: Params, name: str, overrides: Sequence[str] = ()) -> list[str]:
-    """The pipelines whose aliases this one follows. A version that is named by its number never moves."""
+    """The pipelines whose champions this one follows. No run moves a numbered version, or an alias of the user's."""
     named = map(REFERENCE.fullmatch, references(params.overridden(name, overrides)[0]).values())
-    followed = (parts["name"] for parts in named if parts and not parts["number"])
+    followed = (parts["name"] for parts in named if parts and parts["alias"] == CHAMPION)
     return [other for other in dict.fromkeys(followed) if other in params.names]
 
 

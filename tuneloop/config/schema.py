@@ -129,7 +129,7 @@ class DeepSpeedParams(Section):
 
 class TrainParams(Section):
     epochs: Positive | None = Field(None, description="passes over the data; default: the recipe's")
-    steps: Count | None = Field(None, description="optimiser steps, in place of epochs")
+    steps: Count | None = Field(None, description="batches to learn from, in place of epochs")
     batch_size: Count = Field(8, description="examples in a step, over all processes")
     learning_rate: Positive | None = Field(None, description="peak rate; default: the recipe's")
     lr_schedule: Literal["constant", "linear", "cosine", "step"] = Field(

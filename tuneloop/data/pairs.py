@@ -12,9 +12,7 @@ SIDES = ("chosen", "rejected")
 def parse_prompt(raw: RawRow, columns: Columns) -> Row:
     """A conversation that ends with an answer is asked without it."""
     texts, turns = _prompt(raw, columns)
-    if turns and turns[-1]["role"] == "assistant":
-        turns = turns[:-1]
-    return _asking(Row(_inputs(texts, turns), []))
+    return _asking(Row(_inputs(texts, _unanswered(turns)), []))
 
 
 def parse_pair(raw: RawRow, columns: Columns) -> Row:
@@ -23,21 +21,13 @@ def parse_pair(raw: RawRow, columns: Columns) -> Row:
     (history, chosen), (other_history, rejected) = (_side(raw, columns, side) for side in SIDES)
     if not (chosen.strip() and rejected.strip()):
         raise UnusableRow("empty_output")
-    if turns[-1:] == [{"role": "assistant", "content": chosen}]:
-        turns = turns[:-1]
     if history != other_history:
         raise ValueError("chosen and rejected must be one conversation up to their last answers.")
     if not history and not columns.keys() - {"system", *SIDES}:
         raise ValueError(
             "There is no prompt. Name its column in data.columns, or give whole conversations as messages."
         )
-    if history:
-        # Beside whole conversations, a prompt column says their first request again.
-        said = [turn["content"].strip() for turn in history]
-        texts = {role: text for role, text in texts.items() if not any(text.strip() in turn for turn in said)}
-        turns = [turn for turn in turns if turn not in history] + history
-        if texts.keys() - {"system"}:
-            raise ValueError("The prompt is not in chosen's conversation. Mend it, or leave it out of data.columns.")
+    texts, turns = _joined(texts, _unanswered(turns), history)
     if chosen == rejected:
         raise UnusableRow("same_pair")
     return _asking(Row(_inputs(texts, turns), [chosen], rejected=rejected))
@@ -47,6 +37,29 @@ def _prompt(raw: RawRow, columns: Columns) -> tuple[dict[str, str], Turns]:
     spoken = "messages" if "messages" in columns else "input" if holds_turns(raw, columns, "input") else None
     texts = {role: text for role in TEXT_ROLES if role != spoken and (text := text_of(raw, columns, role)).strip()}
     return texts, turns_of(raw, columns, spoken) if spoken else []
+
+
+def _unanswered(turns: Turns) -> Turns:
+    return turns[:-1] if turns and turns[-1]["role"] == "assistant" else turns
+
+
+def _joined(texts: dict[str, str], turns: Turns, history: Turns) -> tuple[dict[str, str], Turns]:
+    """The prompt with the turns that the sides share, which either carry it on or say it again."""
+    if not history:
+        return texts, turns
+    system = {"system": texts["system"]} if "system" in texts and history[0]["role"] != "system" else {}
+    if history[0]["role"] == "assistant":
+        request = Row(texts, []).request
+        return system, [*turns, *[{"role": "user", "content": request}] * bool(request), *history]
+    opening = [turn for turn in turns if turn["role"] == "system" and history[0]["role"] != "system"]
+    said = [turn["content"] for turn in history]
+    asked = [
+        *(text for role, text in texts.items() if role not in system),
+        *(t["content"] for t in turns if t not in opening),
+    ]
+    if not all(any(text.strip() in content for content in said) for text in asked):
+        raise ValueError("The prompt is not in chosen's conversation. Mend it, or remove its column.")
+    return system, opening + history
 
 
 def _side(raw: RawRow, columns: Columns, side: str) -> tuple[Turns, str]:

@@ -1,5 +1,6 @@
 """Sources in, a prepared data set out."""
 
+import logging
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +18,8 @@ from tuneloop.loading import load_tokenizer
 from tuneloop.recipes.base import Recipe
 from tuneloop.runtime import Prompter, Spec
 
+log = logging.getLogger(__name__)
+
 
 def prepare(recipe: Recipe, data: DataParams, sources: Mapping[str, Source], base: Base, folder: Path) -> None:
     columns = {split: _columns(source, recipe, data) for split, source in sources.items()}
@@ -33,6 +36,8 @@ def prepare(recipe: Recipe, data: DataParams, sources: Mapping[str, Source], bas
         text_role="instruction" if "instruction" in columns["train"] else "input",
     )
     spec = recipe.refine(spec, tokenizer, sources["train"].rows(), columns["train"])
+    if template not in (data.template, spec.template):
+        log.warning("%s was trained with the template %r, but these rows need %r.", base.name, template, spec.template)
     length = min(recipe.example_length(data), base.context or sys.maxsize)
     encoder = recipe.encoder(Prompter(spec, tokenizer), length, data.max_target_length or data.max_length)
     splitter = Splitter(recipe, data, sources, columns, encoder, base.config.get("vocab_size") or sys.maxsize)

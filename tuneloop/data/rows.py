@@ -1,9 +1,11 @@
 """A row by role, and the hashes that give it its split and find its duplicates."""
 
+import ast
 import hashlib
 import json
 import re
 import unicodedata
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +17,10 @@ from tuneloop.errors import DataError
 
 SPEAKERS = ("system", "user", "assistant")
 TEXT_ROLES = ("system", "instruction", "input")
-JSON_TURNS = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
+# As JSON, or as Python prints them, which is how pandas writes them to a table.
+WRITTEN_TURNS = re.compile(
+    r"""(?s)\s*\[?\s*\{(?=\s*["'](role|content)["']).*["']role["']\s*:\s*["'](system|user|assistant)"""
+)
 Turns = list[dict[str, str]]
 
 
@@ -100,20 +105,17 @@ def _text(cell: Any, place: str) -> str:
 
 
 def holds_turns(raw: RawRow, columns: Columns, role: str) -> bool:
-    """Whether a cell that may be either is messages rather than text. A table holds them as JSON."""
+    """Whether a cell that may be either is messages rather than text."""
     cell = raw.cells.get(columns[role]) if role in columns else None
     if isinstance(cell, str):
-        return bool(JSON_TURNS.match(cell))
+        return bool(WRITTEN_TURNS.match(cell))
     return isinstance(cell, dict) or (isinstance(cell, list) and any(isinstance(turn, dict) for turn in cell))
 
 
 def turns_of(raw: RawRow, columns: Columns, role: str) -> Turns:
     cell, place = _cell(raw, columns, role)
     if isinstance(cell, str) and cell.strip():
-        try:
-            cell = json.loads(cell)
-        except ValueError as error:
-            raise DataError(f"{place} is text that is not a JSON list of messages: {error}.") from error
+        cell = _written_turns(cell, place)
     cell = [cell] if isinstance(cell, dict) else cell or []
     if not isinstance(cell, list) or not all(isinstance(t, dict) and {"role", "content"} <= t.keys() for t in cell):
         raise DataError(f"{place} must be a list of messages, each with a role and a content.")
@@ -121,6 +123,15 @@ def turns_of(raw: RawRow, columns: Columns, role: str) -> Turns:
         if turn["role"] not in SPEAKERS or turn.get("tool_calls"):
             raise DataError(f"{place} has a tool call or the role {turn['role']!r}. Use {', '.join(SPEAKERS)} text.")
     return [{"role": turn["role"], "content": _text(turn["content"], place)} for turn in cell]
+
+
+def _written_turns(text: str, place: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return ast.literal_eval(text.strip())
+        raise DataError(f"{place} is text that is not a JSON list of messages: {error}.") from error
 
 
 def split_last(turns: Turns) -> tuple[Turns, list[str]]:

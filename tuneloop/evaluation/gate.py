@@ -7,9 +7,8 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from tuneloop.config.schema import GateParams, Guard
-from tuneloop.evaluation import statistics
-from tuneloop.evaluation.guards import breaches, compares
+from tuneloop.config.schema import GateParams
+from tuneloop.evaluation import guards, statistics
 from tuneloop.evaluation.job import Prediction, combine
 from tuneloop.evaluation.metrics import METRICS
 from tuneloop.evaluation.metrics.base import Better
@@ -95,30 +94,15 @@ def decide(
             "Add test rows, or raise data.test_fraction or evaluate.limit."
         )
     else:
-        result, (broken, unchecked) = comparisons[metric], _guard(gate.guards, candidate, comparisons)
+        paired = {name: (each.candidate, each.baseline) for name, each in comparisons.items()}
+        result, found = comparisons[metric], guards.check(gate.guards, candidate, paired)
         beats = result.low > gate.min_gain
-        outcome = "rejected" if broken or not beats else "undecided" if unchecked else "passed"
+        outcome = "rejected" if found.broken or not beats else "undecided" if found.unchecked else "passed"
         evidence = (
             f"{metric} went from {result.baseline:.4g} to {result.candidate:.4g} on {examples} examples, and the "
             f"gain's 95% lower bound of {result.low:.3g} is {'' if beats else 'not '}above {gate.min_gain:g}."
         )
-        reason = " ".join([*broken, *unchecked, evidence])
+        reason = " ".join([*found.broken, *found.unchecked, evidence, *found.waived])
     return Decision(
         outcome=outcome, reason=reason, metric=metric, examples=examples, excluded=excluded, comparisons=comparisons
     )
-
-
-def _guard(
-    guards: Mapping[str, Guard | None], candidate: Sequence[Prediction], comparisons: Mapping[str, Comparison]
-) -> tuple[list[str], list[str]]:
-    """A sentence for each bound that is broken, and one for each guard that there are no scores to check."""
-    broken: list[str] = []
-    unchecked: list[str] = []
-    for name, guard in guards.items():
-        scores, both = [row.scores[name] for row in candidate if name in row.scores], comparisons.get(name)
-        if guard and scores:
-            broken += breaches(name, guard, combine(scores), (both.candidate, both.baseline) if both else None)
-        if guard and (not scores or (compares(guard) and not both)):
-            lacking = "score of the baseline's that compares" if scores else "score"
-            unchecked.append(f"The guard on {name} cannot be checked, as there is no {lacking}.")
-    return broken, unchecked

@@ -1,29 +1,48 @@
 """Bounds that a candidate must keep, whatever it gains on the gate's metric."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from tuneloop.config.schema import Guard
+from tuneloop.evaluation.job import Prediction, combine
+from tuneloop.evaluation.metrics import METRICS
 from tuneloop.evaluation.statistics import DECIMALS
 
 
-def compares(guard: Guard) -> bool:
-    return bool(guard.model_dump(exclude_none=True).keys() - {"min", "max"})
+class Findings(NamedTuple):
+    """Each as a sentence for the verdict."""
+
+    broken: list[str]
+    unchecked: list[str]
+    waived: list[str]
 
 
-def breaches(name: str, guard: Guard, value: float, paired: tuple[float, float] | None) -> Iterator[str]:
-    """A sentence for each broken bound.
+def check(
+    guards: Mapping[str, Guard | None], candidate: Sequence[Prediction], paired: Mapping[str, tuple[float, float]]
+) -> Findings:
+    """`paired` has each metric's score for the candidate and for the baseline, on the rows that are fair to both."""
+    found = Findings([], [], [])
+    for name, guard in guards.items():
+        scores = [row.scores[name] for row in candidate if name in row.scores]
+        for key, bound in guard.model_dump(exclude_none=True).items() if guard else ():
+            side, _, kind = key.partition("_")
+            if not scores or (kind and name not in paired):
+                lacking = "score of the baseline's to compare" if scores else "score"
+                found.unchecked.append(f"The guard {key} on {name} cannot be checked, as there is no {lacking}.")
+            elif not kind:
+                found.broken.extend(_breach(name, side, combine(scores), bound))
+            elif name in METRICS and METRICS[name].starts_at_zero and paired[name][1] == 0:
+                found.waived.append(f"The guard {key} on {name} applies once there is a champion.")
+            else:
+                score, baseline = paired[name]
+                # A ratio above 1 means more, even of a baseline below zero.
+                limit = baseline + (bound if kind == "change" else (bound - 1) * abs(baseline))
+                found.broken.extend(
+                    _breach(name, side, score, limit, f" ({key} {bound:g} on the baseline's {baseline:.4g})")
+                )
+    return found
 
-    `value` is over all of the candidate's rows. `paired` is its score and the baseline's, on the rows fair to both.
-    """
-    for key, bound in guard.model_dump(exclude_none=True).items():
-        side, _, kind = key.partition("_")
-        score, limit, origin = value, bound, ""
-        if kind and paired:
-            score, baseline = paired
-            # A ratio above 1 means more, even of a baseline below zero.
-            limit = baseline + (bound if kind == "change" else (bound - 1) * abs(baseline))
-            origin = f" ({key} {bound:g} on the baseline's {baseline:.4g})"
-        elif kind:
-            continue
-        if round(limit - score if side == "min" else score - limit, DECIMALS) > 0:
-            yield f"{name} is {score:.4g}, {'below' if side == 'min' else 'above'} its guard of {limit:.4g}{origin}."
+
+def _breach(name: str, side: str, score: float, limit: float, origin: str = "") -> Iterator[str]:
+    if round(limit - score if side == "min" else score - limit, DECIMALS) > 0:
+        yield f"{name} is {score:.4g}, {'below' if side == 'min' else 'above'} its guard of {limit:.4g}{origin}."

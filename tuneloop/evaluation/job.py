@@ -29,8 +29,8 @@ class EvaluateJob(Job):
     evaluate: EvaluateParams
     max_target_length: int
     none_word: str
-    is_base: bool = False
-    """Whether the model is the one that training starts from."""
+    untrained: bool = False
+    """Whether it is its own reference, or a scorer that has no head yet. Its KL and margins are then zero."""
     reference: Pretrained | None = None
     """What it was trained from, for a recipe that compares the two."""
     reward: Reward | None = None

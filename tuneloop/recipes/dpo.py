@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from tuneloop.config.schema import DpoParams, Pipeline
 from tuneloop.data.example import IGNORED, Example
-from tuneloop.data.rows import Row
+from tuneloop.data.rows import Row, UnusableRow
 from tuneloop.recipes.base import TEXT_METRICS
 from tuneloop.recipes.encoders import CausalEncoder, Encoder, Seq2SeqEncoder
 from tuneloop.recipes.feedback import Preference, pair_of, rejected_of
@@ -21,7 +21,9 @@ class CausalPairs(CausalEncoder):
     def _last_response(self, row: Row) -> Example:
         """Earlier answers are the same on both sides, and would cancel."""
         example, start = super().encode(row), len(self.prompt(row))
-        return replace(example, labels=([IGNORED] * start + example.labels[start:])[: len(example.labels)])
+        if start >= len(example.labels):
+            raise UnusableRow("too_long")
+        return replace(example, labels=[IGNORED] * start + example.labels[start:])
 
 
 class Seq2SeqPairs(Seq2SeqEncoder):

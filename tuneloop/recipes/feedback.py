@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tuneloop.config.schema import DataParams, Pipeline
-from tuneloop.data.columns import Columns, map_columns
+from tuneloop.data.columns import USUAL_NAMES, Columns, map_columns
 from tuneloop.data.example import Example
 from tuneloop.data.pairs import SIDES, parse_pair
 from tuneloop.data.rows import Row, UnusableRow
@@ -14,13 +14,15 @@ from tuneloop.data.text import RawRow
 from tuneloop.recipes.base import Footprint, Recipe
 
 if TYPE_CHECKING:
-    from tuneloop.runtime import Spec
+    from tuneloop.runtime import Prompter, Spec
 
 
 class Feedback(Recipe):
     """Its prompts are text or messages, and only the rows tell which."""
 
     templates = ("alpaca", "chat", "plain")
+    # Not `source`, which beside pairs says where they came from.
+    usual_names = {**USUAL_NAMES, "input": ("input", "prompt", "question", "query", "context")}
     epochs = 1.0
 
     def keeps_template(self, columns: Columns) -> bool:
@@ -31,7 +33,7 @@ class Feedback(Recipe):
 
     def refine(self, spec: "Spec", tokenizer: Any, rows: Iterable[RawRow], columns: Columns) -> "Spec":
         """The plain form of a conversation is a transcript."""
-        for raw in rows if spec.template == "plain" and not spec.encoder_decoder else ():
+        for raw in rows if spec.template == "plain" else ():
             # A bad row is reported when it is read for its split.
             with suppress(UnusableRow, ValueError):
                 if "messages" in self.read(raw, columns).inputs:
@@ -40,6 +42,12 @@ class Feedback(Recipe):
 
     def parse(self, raw: RawRow, columns: Columns, data: DataParams) -> Row:
         return self.read(raw, columns)
+
+    def shape(self, row: Row, columns: Columns, prompter: "Prompter", data: DataParams) -> Row:
+        if "messages" in row.inputs and not prompter.conversational:
+            template = prompter.spec.template
+            raise ValueError(f"The template {template!r} takes no conversation. Set data.template to chat or plain.")
+        return row
 
     def read(self, raw: RawRow, columns: Columns) -> Row:
         raise NotImplementedError

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from tuneloop.config.problems import Problem
 from tuneloop.config.schema import DataParams, Guard, Pipeline, PpoParams
-from tuneloop.data.columns import USUAL_NAMES, Columns
+from tuneloop.data.columns import Columns
 from tuneloop.data.example import Example
 from tuneloop.data.pairs import parse_prompt
 from tuneloop.data.rows import Row, UnusableRow
@@ -34,11 +34,7 @@ class Prompts(CausalEncoder):
 class Ppo(Feedback):
     name = "ppo"
     roles = ("system", "instruction", "input", "messages", "text")
-    usual_names = {
-        **USUAL_NAMES,
-        "input": ("input", "prompt", "question", "query", "context"),
-        "text": ("text", "review", "document", "content"),
-    }
+    usual_names = {**Feedback.usual_names, "text": ("text", "review", "document", "content")}
     shapes = (("input",), ("instruction",), ("messages",), ("text",))
     metrics = ("reward", "kl", "distinct2", "gen_len", "stop_rate")
     learning_rate = 1.41e-5
@@ -103,7 +99,7 @@ class Ppo(Feedback):
     def shape(self, row: Row, columns: Columns, prompter: "Prompter", data: DataParams) -> Row:
         """A text is cut before it gets its split, so that two texts which start alike are never on both sides."""
         if "text" not in columns or "input" not in row.inputs:
-            return row
+            return super().shape(row, columns, prompter, data)
         text, (least, most) = row.inputs["input"].strip(), data.prompt_length
         if len(text) < data.min_text_length:
             raise UnusableRow("short_text")

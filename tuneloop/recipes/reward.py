@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class ScoredPairs(CausalEncoder):
-    """The ids are those that the served model scores, and there are no labels."""
+    """Laid out as the served model lays them out. There are no labels."""
 
     def encode(self, row: Row) -> Example:
         return pair_of(self._scored(row), self._scored(rejected_of(row)))

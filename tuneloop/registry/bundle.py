@@ -23,7 +23,7 @@ def upload(run: Run, weights: Path, origin: Lineage, evaluate: EvaluateParams) -
     with tempfile.TemporaryDirectory() as scratch, run.connection.errors():
         folder = Path(scratch, BUNDLE)
         with warnings.catch_warnings(record=True) as raised:
-            _save_without_weights(folder, evaluate, origin.libraries, _scores(weights))
+            _save_without_weights(folder, evaluate, origin.libraries, gives_scores(weights))
         # MLflow points out, past any filter, that it will not check inputs. That is as intended.
         for warning in raised:
             if "type hint" not in str(warning.message):
@@ -39,7 +39,7 @@ def requirements(trained_with: Mapping[str, str]) -> list[str]:
     return [f"{name}=={(trained_with.get(name) or metadata.version(name)).partition('+')[0]}" for name in REQUIRED]
 
 
-def _scores(weights: Path) -> bool:
+def gives_scores(weights: Path) -> bool:
     """Read without the runtime, which would load torch."""
     return bool(json.loads((weights / SPEC).read_bytes()).get("scorer"))
 

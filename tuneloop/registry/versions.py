@@ -15,13 +15,13 @@ from mlflow.utils.uri import is_local_uri
 from pydantic import BaseModel, Field
 
 from tuneloop.cache.store import Store
+from tuneloop.config.chains import CHAMPION
 from tuneloop.errors import NoSuchVersion, RunError, suggest
 from tuneloop.evaluation.metrics import METRICS
 from tuneloop.files import clone
 from tuneloop.registry.connection import MISSING, Connection
 from tuneloop.registry.verdict import FILE, REPORT, Verdict
 
-CHAMPION = "champion"
 FORMAT = "tuneloop.format"
 JUDGED = "tuneloop.judged."
 CONTENTS = "tuneloop.model_digest"

@@ -3,7 +3,7 @@
 import inspect
 import math
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tuneloop.errors import ParamsError, RunError, suggest
@@ -18,6 +18,13 @@ FIELDS: dict[str, Callable[[Exchange], Any]] = {
     "row": lambda exchange: {**exchange.inputs, "references": list(exchange.references)},
 }
 """With an `s` added, each is a list for a whole batch."""
+MEND = f"Use {', '.join(FIELDS)}; or their plurals, for a batch."
+
+
+def require_known(source: UserFunction, arguments: Sequence[str]) -> None:
+    if unknown := [name for name in arguments if name.removesuffix("s") not in FIELDS]:
+        nearest = suggest(unknown[0], FIELDS).partition("Choose")[0]
+        raise ParamsError(f"{source.key}: {source.path} has the argument {unknown[0]!r}. {MEND} {nearest}".strip())
 
 
 class Caller:
@@ -29,13 +36,11 @@ class Caller:
             raise ParamsError(f"{source.key}: {source.path} is not a Python function.") from error
         named = [a for a in arguments if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)]
         self.arguments = [a for a in named if a.default is a.empty or a.name.removesuffix("s") in FIELDS]
-        names, mend = [a.name for a in self.arguments], f"Use {', '.join(FIELDS)}; or their plurals, for a batch."
-        if unknown := [name for name in names if name.removesuffix("s") not in FIELDS]:
-            nearest = suggest(unknown[0], FIELDS).partition("Choose")[0]
-            raise ParamsError(f"{source.key}: {source.path} has the argument {unknown[0]!r}. {mend} {nearest}".strip())
+        names = [a.name for a in self.arguments]
+        require_known(source, names)
         if len({name in FIELDS for name in names}) != 1:
             problem = "mixes singular and plural arguments" if names else "has no named argument"
-            raise ParamsError(f"{source.key}: {source.path} {problem}. {mend}")
+            raise ParamsError(f"{source.key}: {source.path} {problem}. {MEND}")
         self.batched = names[0] not in FIELDS
 
     def __call__(self, exchanges: Sequence[Exchange], optional: bool = False) -> list[Any]:
@@ -51,7 +56,7 @@ class Caller:
             result = self._call(exchanges)
         except RunError:
             # Look for the text that is to blame.
-            for exchange in exchanges[: len(exchanges) * (len(exchanges) > 1)]:
+            for exchange in exchanges if len(exchanges) > 1 else ():
                 self._call([exchange])
             raise
         listed = hasattr(result, "__iter__") and getattr(result, "shape", None) != ()
@@ -66,10 +71,12 @@ class Caller:
         columns = {a: list(map(FIELDS[a.name.removesuffix("s")], exchanges)) for a in self.arguments}
         given = {a: column if self.batched else column[0] for a, column in columns.items()}
         try:
-            return self.function(
+            result = self.function(
                 *(value for a, value in given.items() if a.kind is a.POSITIONAL_ONLY),
                 **{a.name: value for a, value in given.items() if a.kind is not a.POSITIONAL_ONLY},
             )
+            # A generator fails only as it is read.
+            return list(result) if isinstance(result, Iterator) else result
         except (Exception, SystemExit) as error:
             frames = traceback.extract_tb(error.__traceback__)
             line = next(

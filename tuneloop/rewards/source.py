@@ -31,13 +31,10 @@ class Reward(BaseModel):
 def label_of(model: Base, params: RewardParams) -> int | None:
     """None for a model that has a single output."""
     section = model.key.rpartition(".")[0]
-    if not model.classifies:
+    if not (labels := model.labels):
         raise ParamsError(
             f"{model.key}: {model.name} gives no scores. Name a classifier, or a model of the recipe reward."
         )
-    # transformers leaves its default of two labels out of a config.
-    named = model.config.get("id2label") or {at: f"LABEL_{at}" for at in range(model.config.get("num_labels", 2))}
-    labels = {str(name): int(at) for at, name in named.items()}
     if len(labels) == 1 and params.label in (None, *labels):
         return None
     if len(labels) == 1:

@@ -8,10 +8,11 @@ from pathlib import Path
 from tuneloop import hub
 from tuneloop.base_model import Base, Pretrained
 from tuneloop.cache.store import Output
+from tuneloop.config.chains import CHAMPION
 from tuneloop.config.schema import ModelParams
-from tuneloop.errors import InputError, RunError
-from tuneloop.registry import lineage
-from tuneloop.registry.versions import BUNDLE, CHAMPION, Version, Versions
+from tuneloop.errors import InputError, ParamsError, RunError
+from tuneloop.registry import bundle, lineage
+from tuneloop.registry.versions import BUNDLE, Version, Versions
 from tuneloop.stages import evaluate, inputs
 from tuneloop.stages.run import PipelineRun
 
@@ -46,6 +47,11 @@ def _registered(run: PipelineRun, versions: Versions, version: Version) -> evalu
     @contextmanager
     def opened() -> Iterator[tuple[Pretrained, Path]]:
         with versions.weights(version) as folder:
+            if bundle.gives_scores(folder) != run.recipe.scorer:
+                raise ParamsError(
+                    f"recipe: {name} is the champion, and only one of it and a {run.recipe.name} model writes text, so "
+                    "the two cannot be compared. Rename the pipeline."
+                )
             yield Pretrained(location=str(folder)), folder
 
     reference = _reference(run, versions, version) if run.recipe.has_reference else None

@@ -31,7 +31,7 @@ class Subject:
     """Gives the model and the folder of its template. Called only if it must be scored, as it may download."""
     reference: Base | None = None
     """What it was trained from."""
-    is_base: bool = False
+    untrained: bool = False
 
 
 def plan(run: PipelineRun, data: Output, model: Output) -> Work:
@@ -45,7 +45,10 @@ def plan(run: PipelineRun, data: Output, model: Output) -> Work:
 def base_model(run: PipelineRun, data: Output) -> Subject:
     """The base model, prompted as the candidate is."""
     identity = digest([run.base.identity, data.digest(f"{DATA}/{SPEC}")])
-    return Subject("evaluate the base model", identity, lambda: nullcontext((run.base, data.path / DATA)), is_base=True)
+    untrained = run.starts_from_chance or not run.recipe.scorer
+    return Subject(
+        "evaluate the base model", identity, lambda: nullcontext((run.base, data.path / DATA)), untrained=untrained
+    )
 
 
 def plan_for(run: PipelineRun, data: Output, subject: Subject) -> Work:
@@ -79,7 +82,7 @@ def plan_for(run: PipelineRun, data: Output, subject: Subject) -> Work:
                 evaluate=params.evaluate,
                 max_target_length=max_target_length,
                 none_word=params.data.none_word,
-                is_base=subject.is_base,
+                untrained=subject.untrained,
                 reference=reference,
                 reward=run.test_reward,
                 own_metrics=run.own_metrics,

@@ -10,6 +10,7 @@ from tuneloop.config.schema import ModelParams, RewardParams
 from tuneloop.errors import InputError, NoSuchVersion, ParamsError
 from tuneloop.files import clone
 from tuneloop.project import Project
+from tuneloop.rewards.functions import require_known
 from tuneloop.rewards.source import Reward, label_of
 from tuneloop.training.job import MODEL
 
@@ -21,10 +22,17 @@ def model(project: Project, params: ModelParams, key: str = "model.name") -> Bas
     return base_model.resolve(project, params.but(name=pinned), key, copy=folder)
 
 
+def function(project: Project, key: str, path: str) -> user_code.UserFunction:
+    found = user_code.find(project.root, key, path)
+    require_known(found, found.required)
+    return found
+
+
 def reward(project: Project, params: RewardParams, section: str) -> Reward:
     if params.function:
-        function = user_code.find(project.root, f"{section}.function", params.function)
-        return Reward(function=function, with_prompt=params.with_prompt)
+        return Reward(
+            function=function(project, f"{section}.function", params.function), with_prompt=params.with_prompt
+        )
     assert params.model
     named = ModelParams(name=params.model, revision=params.revision, trust_remote_code=params.trust_remote_code)
     found = model(project, named, f"{section}.model")

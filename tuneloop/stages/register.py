@@ -7,6 +7,7 @@ from functools import cached_property
 from tuneloop.cache.code import code_digest
 from tuneloop.cache.digests import digest
 from tuneloop.cache.store import Output
+from tuneloop.config.chains import CHAMPION
 from tuneloop.data import DATA, SPEC, report
 from tuneloop.evaluation import gate
 from tuneloop.evaluation.job import read_metrics, read_predictions
@@ -18,7 +19,7 @@ from tuneloop.registry.connection import Connection
 from tuneloop.registry.lineage import Lineage, git_state
 from tuneloop.registry.runs import Run
 from tuneloop.registry.verdict import FILE, REPORT, Outcome, Verdict
-from tuneloop.registry.versions import CHAMPION, CONTENTS, JUDGED, Version, Versions
+from tuneloop.registry.versions import CONTENTS, JUDGED, Version, Versions
 from tuneloop.report.page import render
 from tuneloop.stages import baseline
 from tuneloop.stages.result import Result
@@ -155,7 +156,7 @@ class Candidate:
             weights_sha256=self.summary.weights_sha256,
             verdict=outcome,
             reason=decision.reason + note,
-            against=f"version {rival.version}" if rival else "chance" if run.recipe.scorer else "the base model",
+            against=f"version {rival.version}" if rival else "chance" if run.starts_from_chance else "the base model",
             metrics=read_metrics(self.scores.path),
             baseline=read_metrics(rival_scores.path),
             gate=run.params.gate,

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from tuneloop import user_code
 from tuneloop.base_model import Base
 from tuneloop.cache.store import Store
 from tuneloop.config import chains
@@ -36,9 +35,7 @@ class PipelineRun:
         self.test_reward = reward
         if evaluate.reward and evaluate.reward != written.reward:
             self.test_reward = inputs.reward(project, evaluate.reward, "evaluate.reward")
-        self.own_metrics = {
-            m.name: user_code.find(project.root, "evaluate.metrics", m.function) for m in evaluate.metrics
-        }
+        self.own_metrics = {m.name: inputs.function(project, "evaluate.metrics", m.function) for m in evaluate.metrics}
         self.store = Store(project)
 
     @property
@@ -48,6 +45,11 @@ class PipelineRun:
     @property
     def workplace(self) -> Path:
         return self.project.workplace(self.name)
+
+    @property
+    def starts_from_chance(self) -> bool:
+        """Whether the base model is to become a scorer, and has no head for that yet."""
+        return self.recipe.scorer and len(self.base.labels) != 1
 
     def is_current(self) -> bool:
         """Whether a run that started now would have the same params, and all that they name."""
@@ -70,7 +72,7 @@ def _fitted(params: Pipeline, base: Base) -> Pipeline:
         raise ParamsError(
             f"recipe: {params.recipe} cannot train {name}, which is {kind}. Use one of: {', '.join(fitting)}."
         )
-    if base.classifies and not RECIPES[params.recipe].scorer:
+    if base.labels and not RECIPES[params.recipe].scorer:
         raise ParamsError(f"model.name: {name} gives scores, and {params.recipe} trains a model that writes text.")
     for key in ("precision", "export_precision"):
         if getattr(params.train, key) == "fp16" and base.overflows_in_fp16:

@@ -46,7 +46,8 @@ def stale_stages(project: Project) -> list[str]:
 def check(project: Project) -> None:
     if stale := stale_stages(project):
         raise ParamsError(
-            f"dvc.yaml disagrees with params.yaml about {', '.join(stale)}. Run `tuneloop sync`, and try again."
+            f"dvc.yaml disagrees with params.yaml about {', '.join(stale)}, or with the modules that its "
+            "functions import. Run `tuneloop sync`, and try again."
         )
     _stamp_code(project)
 

@@ -73,7 +73,7 @@ def _stages(project: Project, params: Params, name: str) -> dict[str, Stage]:
         stage(
             "prepare",
             [*filter(None, data), *base],
-            ["recipe", "model", "data"],
+            ["recipe", "model", "data", *RECIPE_SECTIONS],
             outs=made(DATA, manifest_name("prepare")),
             always_changed=None in data,
         ),

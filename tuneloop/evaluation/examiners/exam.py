@@ -90,7 +90,7 @@ class Exam:
 
     def gains(self, ours: Sequence[float], examples: Sequence[Example], temperature: float = 1) -> list[float] | None:
         """ln π − ln π_ref of each example, from ln π. None if the reference is not to be had."""
-        if self.job.is_base:
+        if self.job.untrained:
             return [0.0] * len(ours)
         if not self.job.reference:
             return None

@@ -14,7 +14,7 @@ from tuneloop.runtime import Scorer
 
 def examine_scorer(exam: Exam) -> None:
     """A model that has not been trained has no head, so it stands for chance."""
-    scorer = None if exam.job.is_base else Scorer(exam.load(exam.job.model), exam.prompter)
+    scorer = None if exam.job.untrained else Scorer(exam.load(exam.job.model), exam.prompter)
     pairs, size = list(zip(exam.rows, exam.predictions, strict=True)), exam.job.launch.micro_batch_size
     for start in range(0, len(pairs), size):
         batch = [(row, result) for row, result in pairs[start : start + size] if _can_read(exam, row)]

@@ -19,6 +19,8 @@ class Metric:
     """The metric to compare in its place when two models' tokens differ."""
     breakdown: Callable[[Sequence[Prediction]], Mapping[str, Sequence[Score]]] | None = None
     """Each row's score within each of some classes. Reported as `METRIC_CLASS`, and not gated."""
+    starts_at_zero: bool = False
+    """Whether it is a distance from the base model, whose own score is then no yardstick."""
     together: Callable[[Sequence[Prediction]], Sequence[Score]] | None = None
     """For a metric in which one row's score depends on the others."""
 

@@ -1,5 +1,7 @@
 """Scores of rewards and preferences. An examiner or a reward has measured them, and a row may lack one."""
 
+from dataclasses import replace
+
 from tuneloop.evaluation.job import Prediction, Score
 from tuneloop.evaluation.metrics.base import Better, Metric
 
@@ -16,6 +18,6 @@ def _accuracy(row: Prediction) -> Score | None:
 
 REWARD = _measured("reward", "higher")
 POSITIVE_RATE = _measured("positive", "higher", 100)
-KL = _measured("kl", "lower")
-MARGIN = _measured("margin", "higher")
+KL = replace(_measured("kl", "lower"), starts_at_zero=True)
+MARGIN = replace(_measured("margin", "higher"), starts_at_zero=True)
 ACCURACY = Metric(_accuracy, "higher")

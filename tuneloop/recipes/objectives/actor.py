@@ -1,0 +1,110 @@
+"""The models of PPO: a policy that samples, its value head, and the reference that it is held close to."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from tuneloop.config.schema import PpoParams
+from tuneloop.data.example import IGNORED, Example
+from tuneloop.loading import load_network, load_tokenizer
+from tuneloop.recipes.objectives.base import Crew, Setting
+from tuneloop.recipes.objectives.causal import CausalObjective
+from tuneloop.runtime import Decoding, Prompter, Spec, continuations, generation_config
+
+SAMPLING_SCALE = 4
+"""Sampling keeps no activations, so it takes this many micro-batches at once."""
+
+
+class Reading(NamedTuple):
+    """What the models make of each token of one response, as it was sampled."""
+
+    old: Tensor
+    reference: Tensor
+    values: Tensor
+    entropy: Tensor
+
+    @property
+    def kl(self) -> float:
+        return float((self.old - self.reference).sum())
+
+
+class Actor(CausalObjective):
+    dropout = False
+    params: PpoParams
+    prompter: Prompter
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.value_head = nn.Linear(model.get_output_embeddings().weight.shape[1], 1)
+        for weight in self.value_head.parameters():
+            nn.init.zeros_(weight)
+        self.reference: Any = None
+        """Without adapters to switch off, a frozen copy of the model."""
+
+    @classmethod
+    def for_training(cls, model: Any, setting: Setting) -> Self:
+        assert setting.method.ppo
+        objective = super().for_training(model, setting)
+        objective.params = setting.method.ppo
+        objective.prompter = prompter = Prompter(Spec.read(setting.data), load_tokenizer(setting.base))
+        model.generation_config = generation_config(model, prompter.stop_ids, prompter.tokenizer.pad_token_id)
+        if not setting.model.lora:
+            objective.reference = load_network(setting.base, False, dtype="auto").requires_grad_(False)
+            objective.reference.generation_config = model.generation_config
+            objective.adapt(objective.reference)
+        return objective
+
+    def frozen_copy(self) -> Iterator[nn.Parameter]:
+        return self.reference.parameters() if self.reference else iter(())
+
+    def respond(self, prompts: Sequence[Example], crew: Crew, seed: int, as_at_first: bool = False) -> list[Example]:
+        """A prompt's response follows from the seed and the weights, whichever rank and batch it falls to."""
+        return crew.infer(partial(self._sample, seed, crew.in_step, as_at_first), prompts, SAMPLING_SCALE)
+
+    def read(self, responses: Sequence[Example]) -> list[Reading]:
+        """By the pass that the loss makes, so that the first ratio is 1."""
+        temperature = self.params.temperature
+        with self._as_at_first() as network:
+            reference = self.predict(responses, network).log_probabilities(temperature)
+        predicted = self.predict(responses, self.model)
+        entropy = torch.special.entr((predicted.logits / temperature).softmax(-1)).sum(-1)
+        table = torch.stack(
+            [predicted.log_probabilities(temperature), reference, self.values(predicted.states), entropy]
+        )
+        # Copies, since a view would be sent to the other ranks with all that it is a view of.
+        return [
+            Reading(*map(torch.clone, part)) for part in table.cpu().split(list(map(self.targets, responses)), dim=1)
+        ]
+
+    def _sample(self, seed: int, in_step: bool, as_at_first: bool, prompts: Sequence[Example]) -> list[Example]:
+        ids = [prompt.input_ids for prompt in prompts]
+        lengths = [random.Random(f"length {seed} {row}").randint(*self.params.response_length) for row in ids]
+        decoding = Decoding(max(lengths), temperature=self.params.temperature, seed=seed)
+        with self._as_at_first() if as_at_first else nullcontext(self.model) as network, self.unpacked(network):
+            made = continuations(network, ids, decoding, synced_gpus=in_step)
+        responses = [self.prompter.generation(row[:length]).ids for row, length in zip(made, lengths, strict=True)]
+        return [
+            replace(prompt, input_ids=row + response, labels=[IGNORED] * len(row) + response)
+            for prompt, row, response in zip(prompts, ids, responses, strict=True)
+        ]
+
+    @contextmanager
+    def _as_at_first(self) -> Iterator[Any]:
+        """The reference. Adapters are scaled to nothing, since switching them off would also freeze them."""
+        adapters = [(layer, name) for layer in self.model.modules() for name in getattr(layer, "lora_A", ())]
+        for layer, name in adapters:
+            layer.set_scale(name, 0)
+        try:
+            yield self.reference or self.model
+        finally:
+            for layer, name in adapters:
+                layer.set_scale(name, 1)
+
+    def values(self, states: Tensor) -> Tensor:
+        return torch.as_tensor(self.value_head(states)).float()[:, 0]
