@@ -1,6 +1,9 @@
-"""The versions of what shapes a model."""
+"""The libraries that a worker runs on."""
 
 import platform
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 
 from tuneloop import __version__
@@ -14,3 +17,16 @@ def versions() -> dict[str, str]:
         if distribution := next(iter(metadata.distributions(name=name)), None):
             found[name] = distribution.version
     return found
+
+
+@contextmanager
+def hidden(name: str) -> Iterator[None]:
+    """Have a package seem absent to a library that would spend seconds importing it only because it is there."""
+    if name in sys.modules:
+        yield
+        return
+    sys.modules[name] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[name]

@@ -1,5 +1,7 @@
 """A training worker that takes several jobs in turn, so that a matrix pays once for starting its processes."""
 
+import sys
+
 from tuneloop.launch.job import Job
 from tuneloop.launch.world import describe, serve
 from tuneloop.training.job import TrainJob
@@ -20,6 +22,7 @@ def train_all(queue, world):
         except Exception as error:
             raise RuntimeError(f"{job.output.name}: {describe(error, world.rank).message}") from error
         world.barrier()
+    assert not {"mlflow", "prefect", "dvc"} & sys.modules.keys(), "a library has imported one of these"
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from safetensors import safe_open
 from tuneloop.data import trained_on
 from tuneloop.files import remove
 from tuneloop.launch.events import Notice
+from tuneloop.libraries import hidden
 from tuneloop.loading import load_tokenizer
 from tuneloop.recipes.objectives.base import NETWORK
 from tuneloop.runtime import SPEC_FILE, Prompter, Spec, generation_config
@@ -21,6 +22,7 @@ from tuneloop.training.strategies.base import Strategy
 
 
 @torch.no_grad()
+@hidden("deepspeed")
 def export(strategy: Strategy, folder: Path) -> None:
     """Pour the trained weights into a fresh fp32 copy of the base, on the first rank alone.
 

@@ -6,18 +6,21 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
-import deepspeed
 import torch
-from deepspeed.accelerator import get_accelerator
-from deepspeed.ops.adam import DeepSpeedCPUAdam
-from deepspeed.utils import safe_get_full_fp32_param
 from filelock import FileLock
 from torch import Tensor
 from torch.utils.cpp_extension import get_default_build_root
 
 from tuneloop.errors import ParamsError, RunError
+from tuneloop.libraries import hidden
 from tuneloop.recipes.objectives.base import Objective
 from tuneloop.training.strategies.base import Holding, Strategy, T, optimizer_bytes, trainable
+
+with hidden("mlflow"):
+    import deepspeed
+    from deepspeed.accelerator import get_accelerator
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+    from deepspeed.utils import safe_get_full_fp32_param
 
 TAG = "zero"
 BUCKET = 50_000_000
