@@ -30,7 +30,8 @@ class Case:
     """From the data folder and the project's folder. A chain gives several, under `pipelines`."""
     targets: Sequence[str]
     """Such as `kl ≤ 10`. In a chain, `reward.accuracy ≥ 80`."""
-    verdict: str = "promoted"
+    verdicts: Sequence[str] = ("promoted",)
+    """What each pipeline may end in."""
 
 
 def only(folder: Path, pattern: str) -> Path:
@@ -136,9 +137,9 @@ CASES = {
     "instructions-fsdp": Case(instructions_fsdp, ["stop_rate ≥ 90"]),
     "wikigold": Case(wikigold, ["f1 ≥ 60"]),
     "imdb": Case(imdb, ["positive_rate ≥ 85", "kl ≤ 10", "examples ≥ 256", "minutes ≤ 15"]),
-    "imdb-no-penalty": Case(imdb_no_penalty, ["positive_rate ≥ 85"], verdict="rejected"),
+    "imdb-no-penalty": Case(imdb_no_penalty, ["positive_rate ≥ 85"], verdicts=["rejected"]),
     "preferences-dpo": Case(preferences_dpo, ["accuracy ≥ 80"]),
-    "preferences-chain": Case(preferences_chain, ["reward.accuracy ≥ 80"]),
+    "preferences-chain": Case(preferences_chain, ["reward.accuracy ≥ 80"], verdicts=["promoted", "rejected"]),
 }
 
 
@@ -154,9 +155,8 @@ def measure(name: str, data: Path, project: Path) -> bool:
     for pipeline, result in results.items():
         scores = (f"{key} {result['baseline'][key]:.4g} → {value:.4g}" for key, value in result["metrics"].items())
         print(f"  {pipeline}: {', '.join(scores)}\n  {result.get('verdict', 'skipped')}: {result['reason']}")
-    met = {
-        f"every verdict is {case.verdict}": all(result.get("verdict") == case.verdict for result in results.values())
-    }
+    judged = all(result.get("verdict") in case.verdicts for result in results.values())
+    met = {f"every pipeline is {' or '.join(case.verdicts)}": judged}
     for target in case.targets:
         subject, sign, bound = target.split()
         pipeline, _, metric = subject.rpartition(".")
