@@ -20,9 +20,9 @@ def before_step(monkeypatch):
     """Register an action to take once, as a given step begins."""
     actions, step = {}, Loop.step
 
-    def stepping(loop, number):
+    def stepping(loop, number, carried):
         actions.pop(number, lambda: None)()
-        return step(loop, number)
+        return step(loop, number, carried)
 
     monkeypatch.setattr(Loop, "step", stepping)
     yield actions
@@ -34,14 +34,14 @@ def checkpoints(lab):
 
 
 def scarce_memory(monkeypatch, fits):
-    forward = CausalObjective.forward
+    predict = CausalObjective.predict
 
-    def greedy(objective, examples):
+    def greedy(objective, examples, network):
         if not fits(objective, examples):
             torch.empty(2**60, dtype=torch.uint8)
-        return forward(objective, examples)
+        return predict(objective, examples, network)
 
-    monkeypatch.setattr(CausalObjective, "forward", greedy)
+    monkeypatch.setattr(CausalObjective, "predict", greedy)
 
 
 def test_out_of_memory_shrinks_the_micro_batch_then_recomputes_and_keeps_the_batch(lab, monkeypatch):

@@ -18,6 +18,8 @@ from tests.support.waiting import eventually
 from tests.test_foreign_files import ACCELERATE
 from tuneloop.launch.job import JobFolder
 from tuneloop.launch.tether import Tethered
+from tuneloop.stages import baseline
+from tuneloop.stages.run import PipelineRun
 from tuneloop.training.job import Summary
 
 
@@ -32,7 +34,7 @@ def ppo_as_people_run_it(lab):
             ppo={"minibatch_size": 8, "passes": 1, "kl_horizon": 100},
             train={
                 "accelerate_config": "accelerate.yaml",
-                "steps": 10,
+                "steps": 7,
                 "batch_size": 8,
                 "checkpoint_steps": 1,
                 "validation_steps": 99,
@@ -83,8 +85,11 @@ def test_a_killed_flow_and_a_killed_worker_end_in_the_weights_of_an_undisturbed_
     first.process.kill()
     first.leaves_nothing_behind()
 
+    # Scoring the base model is no part of this test, and would start two more workers.
+    run = PipelineRun(lab.project, "tiny", ["launch={backend: inline}"])
+    baseline.score(run, *lab.until("prepare"), lab.versions, None)
     second = start(lab, "run", "--json")
-    kill_in_mid_checkpoint(lab, second.after_step(10))
+    kill_in_mid_checkpoint(lab, second.after_step(8))
     assert "ended by signal 9" in second.result()[1]
     assert_same(lab.train(), undisturbed["ddp"], launches=3)
     connection = lab.versions.connection
@@ -97,7 +102,7 @@ def test_a_killed_flow_and_a_killed_worker_end_in_the_weights_of_an_undisturbed_
 
 def killed(lab, start):
     command = start(lab, "stage", "train", "tiny")
-    kill_in_mid_checkpoint(lab, command.after_step(3))
+    kill_in_mid_checkpoint(lab, command.after_step(2))
     assert "ended by signal 9" in command.process.communicate(timeout=120)[1]
     return lab
 
@@ -116,20 +121,28 @@ def test_sharded_trainings_survive_a_kill_in_mid_checkpoint(tmp_path, models, em
 def test_a_killed_ppo_run_resumes_to_the_same_weights_and_is_registered(lab, start, undisturbed):
     summary = killed(ppo_as_people_run_it(lab), start).train()
     assert_same(summary, undisturbed["ppo"], launches=2)
-    assert len({step.measures["beta"] for step in summary.history.steps}) == 10
+    assert len({step.measures["beta"] for step in summary.history.steps}) == 7
     assert (summary.history.launches[0].processes, summary.history.launches[0].micro_batch_size) == (2, 1)
     result = lab.run("launch={backend: inline, processes: 1}")
     assert (result.stages["train"], result.version, result.weights_sha256) == ("cached", 1, summary.weights_sha256)
 
 
-@pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
-def test_no_process_outlives_its_run_and_no_step_is_lost(lab, start, prefect_server, how, status):
-    """With a temporary Prefect server, which must go too. SIGTERM is how Prefect cancels a deployment's run."""
-    # Making its tables would take longer than all the rest.
-    (home := lab.project.state / "prefect").mkdir()
-    with closing(sqlite3.connect(prefect_server.home / "prefect.db")) as made:
-        made.execute("VACUUM INTO ?", [str(home / "prefect.db")])
-    command = start(on_two_ranks(lab, steps=9999, checkpoint_steps=None, validation_steps=9999), "run")
+@pytest.mark.parametrize(
+    ("how", "status", "processes", "temporary_server"),
+    [(signal.SIGINT, 130, 1, False), (signal.SIGTERM, 143, 1, False), (signal.SIGKILL, -9, 2, True)],
+)
+def test_no_process_outlives_its_run_and_no_step_is_lost(
+    lab, start, prefect, prefect_server, monkeypatch, how, status, processes, temporary_server
+):
+    """A temporary Prefect server must go too. SIGTERM is how Prefect cancels a deployment's run."""
+    if temporary_server:
+        monkeypatch.delenv("PREFECT_API_URL")
+        # Making its tables would take longer than all the rest.
+        (home := lab.project.state / "prefect").mkdir()
+        with closing(sqlite3.connect(prefect_server.home / "prefect.db")) as made:
+            made.execute("VACUUM INTO ?", [str(home / "prefect.db")])
+    on_two_ranks(lab, steps=9999, checkpoint_steps=None, validation_steps=9999).set(launch={"processes": processes})
+    command = start(lab, "run")
     command.after_step(3)
     command.process.send_signal(how)
     assert "Traceback" not in command.leaves_nothing_behind()

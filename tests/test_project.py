@@ -16,6 +16,9 @@ from tests.support.outside import no_calls_out
 from tuneloop.cli import main
 from tuneloop.config import yaml
 from tuneloop.config.params import Params
+from tuneloop.project import Project
+from tuneloop.stages import evaluate, prepare
+from tuneloop.stages.run import PipelineRun
 
 CACHED = dict.fromkeys(["prepare", "train", "evaluate", "register"], "cached")
 
@@ -131,6 +134,10 @@ def test_two_first_runs_at_once_from_a_git_install(source, tmp_path, models):
     document = yaml.parse((root / "params.yaml").read_text(), "")
     document["pipelines"]["twin"] = document["pipelines"]["demo"]
     (root / "params.yaml").write_text(yaml.dump(document))
+
+    # Scoring the base model is no part of this test, and would start one more worker.
+    run = PipelineRun(Project(root), "demo", ["launch.backend=inline"])
+    run.store.get(evaluate.plan_for(run, data := run.store.get(prepare.plan(run)), evaluate.base_model(run, data)))
 
     command = [tmp_path / "env/bin/tuneloop", "run", "--json"]
     with no_calls_out() as proxy:

@@ -38,7 +38,7 @@ def test_ranks_and_steps_draw_different_noise():
 def test_dealing_loses_nothing_and_keeps_ranks_in_step(rows, ranks, size):
     examples = [Example([row] * (row % 4 + 1), []) for row in range(rows)]
     hands = [micro_batches(examples, rank, ranks, size) for rank in range(ranks)]
-    dealt = [e.input_ids[0] for hand in hands for batch in hand if batch.weight for e in batch.examples]
+    dealt = [e.input_ids[0] for hand in hands for batch in hand if batch.rows for e in batch.examples]
     assert sorted(dealt) == list(range(rows))
     assert len({len(hand) for hand in hands}) == 1
     assert all(1 <= len(batch.examples) <= size for hand in hands for batch in hand)

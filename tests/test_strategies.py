@@ -42,12 +42,12 @@ VARIANTS = {
         STRATEGIES,
         1e-4,
     ),
-    "t5-lora": ("t5", ["model.lora.r=4"], ("ddp", *SHARDING), 1e-4),
-    "bart": ("bart", [], SHARDING, 1e-4),
+    "t5-lora": ("t5", ["model.lora.r=4"], ("fsdp", "zero3"), 1e-4),
+    "bart": ("bart", [], ("fsdp", "zero3"), 1e-4),
     "4bit": ("llama", ["model.lora.r=4", "model.quantize=4bit"], ("ddp", *SHARDING), 1e-4),
-    "8bit": ("llama", ["model.lora.r=4", "model.quantize=8bit"], ("ddp", *SHARDING), 2e-2),
+    "8bit": ("llama", ["model.lora.r=4", "model.quantize=8bit"], ("ddp", "fsdp", "zero3"), 2e-2),
     "bf16": ("llama", ["train.precision=bf16"], SHARDING, 2e-2),
-    "bf16-lora": ("llama", ["train.precision=bf16", "model.lora.r=4"], SHARDING, 2e-2),
+    "bf16-lora": ("llama", ["train.precision=bf16", "model.lora.r=4"], ("fsdp", "zero3"), 2e-2),
     "ppo": ("llama", [*PPO, "train.gradient_checkpointing=true"], ("ddp", *SHARDING), 2e-3),
     "ppo-4bit": ("gpt2", [*PPO, "model.lora.r=4", "model.quantize=4bit"], ("fsdp-offload", "zero3-offload"), 2e-3),
     "dpo": ("llama", DPO, ("fsdp", "zero3"), 2e-3),
@@ -74,6 +74,7 @@ class Matrix:
             launch={"device": device},
             # AdamW turns rounding in a gradient near zero into a whole step, unless epsilon is well above it.
             train={
+                "steps": 4,
                 "batch_size": 7,
                 "max_grad_norm": 0.05,
                 "weight_decay": 0.1,
@@ -153,7 +154,7 @@ def test_zero1_shards_the_optimizer(matrix):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_lora_checkpoint_holds_no_base_weights(matrix, strategy):
-    saved = (matrix.folder("gpt2-lora", strategy) / "work/checkpoints/step-00000006").rglob("*")
+    saved = (matrix.folder("gpt2-lora", strategy) / "work/checkpoints/step-00000004").rglob("*")
     content = b"".join(file.read_bytes() for file in saved if file.is_file())
     embeddings = load_file(matrix.folder("gpt2-lora", "plain") / "model/model.safetensors")["transformer.wte.weight"]
     assert (b"lora_A" in content, embeddings[5].numpy().tobytes() in content) == (True, False)

@@ -112,6 +112,10 @@ class Recipe:
 
     def objective(self, encoder_decoder: bool) -> str:
         """The `module:class` path of its loss."""
+        return self.likelihood(encoder_decoder)
+
+    def likelihood(self, encoder_decoder: bool) -> str:
+        """The same for the probability of a given response."""
         if encoder_decoder:
             return "tuneloop.recipes.objectives.seq2seq:Seq2SeqObjective"
         return "tuneloop.recipes.objectives.causal:CausalObjective"

@@ -55,6 +55,7 @@ def plan_for(run: PipelineRun, data: Output, subject: Subject) -> Work:
     params, recipe = run.params, run.recipe
     max_target_length = params.data.max_target_length or params.data.max_length
     reference = subject.reference if recipe.has_reference else None
+    parts = [RECIPES.paths[params.recipe], recipe.examiner, recipe.likelihood(run.base.encoder_decoder)]
     metrics = [METRICS.paths[name] for name in built_in(recipe.metrics, params.evaluate)]
     inputs = {
         "model": [subject.digest, reference and reference.identity],
@@ -67,7 +68,7 @@ def plan_for(run: PipelineRun, data: Output, subject: Subject) -> Work:
             params.data.none_word,
         ],
         "judges": [run.test_reward and run.test_reward.identity, [own.identity for own in run.own_metrics.values()]],
-        "code": code_digest(__name__, EvaluateJob.module, RECIPES.paths[params.recipe], recipe.examiner, *metrics),
+        "code": code_digest(__name__, EvaluateJob.module, *parts, *metrics),
     }
 
     def build(folder: Path) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -17,9 +18,7 @@ from tuneloop.launch.world import World
 from tuneloop.loading import load_network
 from tuneloop.recipes import RECIPES
 from tuneloop.recipes.encoders import Encoder
-from tuneloop.recipes.objectives.causal import CausalObjective
 from tuneloop.recipes.objectives.likelihood import Likelihood
-from tuneloop.recipes.objectives.seq2seq import Seq2SeqObjective
 from tuneloop.rewards.exchange import Exchange
 from tuneloop.runtime import Decoding, Generation, Generator, Prompter, serving_dtype
 
@@ -69,7 +68,8 @@ class Exam:
 
     def likelihood(self, network: Any) -> Likelihood:
         """After this the network may attend in a way that only training can use, and cannot generate."""
-        return (Seq2SeqObjective if self.prompter.spec.encoder_decoder else CausalObjective)(network).eval()
+        kind: type[Likelihood] = resolve_name(RECIPES[self.job.recipe].likelihood(self.prompter.spec.encoder_decoder))
+        return kind(network).eval()
 
     @torch.no_grad()
     def log_likelihoods(self, model: Likelihood, examples: Sequence[Example], temperature: float = 1) -> list[float]:
