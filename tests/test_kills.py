@@ -89,7 +89,7 @@ def test_a_killed_flow_and_a_killed_worker_end_in_the_weights_of_an_undisturbed_
     run = PipelineRun(lab.project, "tiny", ["launch={backend: inline}"])
     baseline.score(run, *lab.until("prepare"), lab.versions, None)
     second = start(lab, "run", "--json")
-    kill_in_mid_checkpoint(lab, second.after_step(8))
+    kill_in_mid_checkpoint(lab, second.after_step(12))
     assert "ended by signal 9" in second.result()[1]
     assert_same(lab.train(), undisturbed["ddp"], launches=3)
     connection = lab.versions.connection
@@ -101,8 +101,9 @@ def test_a_killed_flow_and_a_killed_worker_end_in_the_weights_of_an_undisturbed_
 
 
 def killed(lab, start):
+    """Once step 3 is reported, step 2's checkpoint is whole."""
     command = start(lab, "stage", "train", "tiny")
-    kill_in_mid_checkpoint(lab, command.after_step(2))
+    kill_in_mid_checkpoint(lab, command.after_step(3))
     assert "ended by signal 9" in command.process.communicate(timeout=120)[1]
     return lab
 

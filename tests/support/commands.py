@@ -10,7 +10,7 @@ from tuneloop.launch.job import JobFolder
 
 
 def on_two_ranks(lab, **train):
-    train = {"steps": 20, "checkpoint_steps": 2, "validation_steps": 99, "batch_size": 4, **train}
+    train = {"steps": 32, "checkpoint_steps": 2, "validation_steps": 99, "batch_size": 4, **train}
     return lab.use("gpt2").set(train=train, launch={"backend": "local", "processes": 2, "micro_batch_size": 1})
 
 
