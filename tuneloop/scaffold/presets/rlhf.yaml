@@ -1,5 +1,6 @@
 # A chain, on synthetic support tickets: sft teaches the task, reward learns which of two answers is preferred, and
-# ppo trains sft's champion to please reward's. `tuneloop run` takes them in that order. The steps are few, for a laptop.
+# ppo trains sft's champion to please reward's. `tuneloop run` takes them in that order.
+# The steps are few, for a laptop: too few for ppo to pass its gate. Raise train.steps in all three for a real gain.
 pipelines:
   sft:
     recipe: sft
