@@ -13,6 +13,8 @@ stages:
           persist: true
       - data/review_openings.jsonl:
           persist: true
+      - data/ticket_texts.jsonl:
+          persist: true
   tuneloop-check:
     cmd: tuneloop sync --check
     deps:
@@ -267,4 +269,62 @@ stages:
       - artifacts/ppo/verdict.json:
           cache: false
       - artifacts/ppo/report.html:
+          cache: false
+  diffusion-prepare:
+    cmd: tuneloop stage prepare diffusion
+    deps:
+      - artifacts/tuneloop.json
+      - ${pipelines.diffusion.data.train}
+    params:
+      - pipelines.diffusion.recipe
+      - pipelines.diffusion.model
+      - pipelines.diffusion.data
+    outs:
+      - artifacts/diffusion/data
+      - artifacts/diffusion/manifests/prepare.json
+  diffusion-train:
+    cmd: tuneloop stage train diffusion
+    deps:
+      - artifacts/tuneloop.json
+      - artifacts/diffusion/data/train.arrow
+      - artifacts/diffusion/data/validation.arrow
+      - artifacts/diffusion/data/tuneloop.json
+      - artifacts/diffusion/data/trained_on.keys
+      - artifacts/diffusion/data/stream.json
+    params:
+      - pipelines.diffusion.model
+      - pipelines.diffusion.train
+    outs:
+      - artifacts/diffusion/model
+      - artifacts/diffusion/training.json
+      - artifacts/diffusion/manifests/train.json
+    plots:
+      - artifacts/diffusion/steps.csv:
+          x: step
+          y: loss
+  diffusion-evaluate:
+    cmd: tuneloop stage evaluate diffusion
+    deps:
+      - artifacts/tuneloop.json
+      - artifacts/diffusion/model
+      - artifacts/diffusion/data/test.jsonl
+    params:
+      - pipelines.diffusion.data
+      - pipelines.diffusion.evaluate
+    outs:
+      - artifacts/diffusion/predictions.jsonl
+      - artifacts/diffusion/manifests/evaluate.json
+    metrics:
+      - artifacts/diffusion/metrics.json
+  diffusion-register:
+    cmd: tuneloop stage register diffusion
+    deps:
+      - artifacts/tuneloop.json
+      - artifacts/diffusion/model
+      - artifacts/diffusion/predictions.jsonl
+      - artifacts/diffusion/manifests/evaluate.json
+    outs:
+      - artifacts/diffusion/verdict.json:
+          cache: false
+      - artifacts/diffusion/report.html:
           cache: false

@@ -83,3 +83,22 @@ pipelines:
     train:
       steps: 15
       batch_size: 32
+
+  # DistilBERT becomes a masked-diffusion model of the tickets and their replies, which it reads as a stream.
+  diffusion:
+    recipe: diffusion
+    model:
+      name: distilbert/distilbert-base-uncased
+    data:
+      train: data/ticket_texts.jsonl
+      streaming: true
+      max_length: 64
+      test_limit: 48
+      validation_limit: 16
+    train:
+      steps: 40
+      batch_size: 8
+      learning_rate: 3e-4
+      checkpoint_steps: 0.5
+    evaluate:
+      max_new_tokens: 32

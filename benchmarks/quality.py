@@ -13,14 +13,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tuneloop.config import yaml
 
 SMOL, LORA = "HuggingFaceTB/SmolLM2-135M", {"r": 16, "alpha": 32}
+BERT = "distilbert/distilbert-base-uncased"
 COMPARISONS = {"≥": operator.ge, "≤": operator.le}
 
 
@@ -32,6 +35,8 @@ class Case:
     """Such as `kl ≤ 10`. In a chain, `reward.accuracy ≥ 80`."""
     verdicts: Sequence[str] = ("promoted",)
     """What each pipeline may end in."""
+    figures: Callable[[Path, dict[str, float]], dict[str, float]] = lambda *_: {}
+    """Others than the metrics, from those and the pipeline's artifacts."""
 
 
 def only(folder: Path, pattern: str) -> Path:
@@ -131,6 +136,65 @@ def preferences_chain(data: Path, project: Path) -> dict[str, Any]:
     }
 
 
+def _shakespeare(data: Path, project: Path) -> dict[str, Any]:
+    """The text of DistilBERT's first 200 blocks is held out."""
+    from transformers import AutoTokenizer
+
+    text = only(data / "shakespeare", "*.txt").read_text(encoding="utf-8")
+    spans = AutoTokenizer.from_pretrained(BERT)(
+        text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+    )
+    end = spans.offset_mapping[200 * 64][0]
+    (project / "test.txt").write_text(text[:end], encoding="utf-8")
+    (project / "train.txt").write_text(text[end:], encoding="utf-8")
+    held_out = {"test": "test.txt", "validation_fraction": 0.01, "validation_limit": 32}
+    return {"train": "train.txt", **held_out, "max_length": 64, "insert_eos": False}
+
+
+def shakespeare_bert(data: Path, project: Path) -> dict[str, Any]:
+    return {
+        "recipe": "diffusion",
+        "model": {"name": BERT},
+        "data": _shakespeare(data, project) | {"streaming": True},
+        "train": {"steps": 100, "batch_size": 16, "learning_rate": 2e-4},
+        "launch": {"micro_batch_size": 16},
+    }
+
+
+def shakespeare_scratch(data: Path, project: Path, recipe: str = "diffusion", **sections: Any) -> dict[str, Any]:
+    """A Qwen2 of 0.9 million weights, on 1,024 tokens that are learnt from the training text."""
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import PreTrainedTokenizerFast, Qwen2Config
+
+    corpus, pieces = _shakespeare(data, project), ByteLevelBPETokenizer()
+    pieces.train(str(project / "train.txt"), 1024, special_tokens=["<|endoftext|>"], show_progress=False)
+    PreTrainedTokenizerFast(tokenizer_object=pieces, eos_token="<|endoftext|>").save_pretrained(project / "base")
+    sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 3}
+    Qwen2Config(vocab_size=1024, num_attention_heads=4, num_key_value_heads=4, **sizes).save_pretrained(
+        project / "base"
+    )
+    return {
+        "recipe": recipe,
+        "model": {"name": "base", "from_scratch": True},
+        "data": corpus,
+        "train": {"steps": 800, "batch_size": 32, "learning_rate": 3e-3, "warmup": 0.1, "lr_schedule": "cosine"},
+        "launch": {"micro_batch_size": 32},
+        **sections,
+    }
+
+
+def against_unigrams(artifacts: Path, metrics: dict[str, float]) -> dict[str, float]:
+    """No model that ignores context can score below the entropy of the test tokens' own frequencies."""
+    rows = map(json.loads, (artifacts / "data/test.jsonl").read_bytes().splitlines())
+    counts = Counter(token for row in rows for token in row["tokens"]["input_ids"])
+    entropy = -sum(count * math.log(count / counts.total()) for count in counts.values()) / counts.total()
+    return {"unigram_entropy": entropy, "lead": entropy - math.log(metrics["perplexity"])}
+
+
+def from_scratch(**setting: Any) -> Case:
+    return Case(partial(shakespeare_scratch, **setting), ["lead ≥ 0.3", "minutes ≤ 15"], figures=against_unigrams)
+
+
 CASES = {
     "scitldr": Case(scitldr, ["rougeL ≥ 36.5"]),
     "instructions": Case(instructions, ["stop_rate ≥ 90"]),
@@ -140,6 +204,10 @@ CASES = {
     "imdb-no-penalty": Case(imdb_no_penalty, ["positive_rate ≥ 85"], verdicts=["rejected"]),
     "preferences-dpo": Case(preferences_dpo, ["accuracy ≥ 80"]),
     "preferences-chain": Case(preferences_chain, ["reward.accuracy ≥ 80"], verdicts=["promoted", "rejected"]),
+    "shakespeare-bert": Case(shakespeare_bert, ["nelbo ≤ 5.0", "examples ≥ 200"]),
+    "shakespeare-scheduler": from_scratch(),
+    "shakespeare-cart": from_scratch(diffusion={"loss_weight": "cart[geo_p:0.3]"}),
+    "shakespeare-pretrain": from_scratch(recipe="pretrain"),
 }
 
 
@@ -155,6 +223,9 @@ def measure(name: str, data: Path, project: Path) -> bool:
     for pipeline, result in results.items():
         scores = (f"{key} {result['baseline'][key]:.4g} → {value:.4g}" for key, value in result["metrics"].items())
         print(f"  {pipeline}: {', '.join(scores)}\n  {result.get('verdict', 'skipped')}: {result['reason']}")
+        for key, value in case.figures(Path(result.get("artifacts", "")), result["metrics"]).items():
+            result["metrics"][key] = value
+            print(f"  {key}: {value:.4g}")
     judged = all(result.get("verdict") in case.verdicts for result in results.values())
     met = {f"every pipeline is {' or '.join(case.verdicts)}": judged}
     for target in case.targets:

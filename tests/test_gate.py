@@ -6,7 +6,8 @@ import pytest
 from tuneloop.config.schema import GateParams
 from tuneloop.evaluation import statistics
 from tuneloop.evaluation.gate import decide as decide_on
-from tuneloop.evaluation.job import Prediction, Score
+from tuneloop.evaluation.job import Prediction
+from tuneloop.evaluation.score import Score
 
 NOISE = np.random.default_rng(0).normal(size=40)
 

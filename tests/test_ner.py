@@ -11,8 +11,9 @@ from tuneloop.data.example import IGNORED
 from tuneloop.data.token_files import Examples
 from tuneloop.errors import DataError
 from tuneloop.evaluation.gate import decide
-from tuneloop.evaluation.job import Prediction, combine
+from tuneloop.evaluation.job import Prediction
 from tuneloop.evaluation.metrics import METRICS
+from tuneloop.evaluation.score import combine
 from tuneloop.runtime import Prompter, Spec
 from tuneloop.scaffold.samples import entities_row
 

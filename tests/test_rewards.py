@@ -10,8 +10,9 @@ from tuneloop import user_code
 from tuneloop.config.params import Params
 from tuneloop.config.schema import RewardParams
 from tuneloop.errors import InputError, RunError
-from tuneloop.evaluation.job import Prediction, combine
+from tuneloop.evaluation.job import Prediction
 from tuneloop.evaluation.metrics import METRICS
+from tuneloop.evaluation.score import combine
 from tuneloop.rewards.exchange import Exchange
 from tuneloop.rewards.functions import Caller
 from tuneloop.rewards.judges import judge_for

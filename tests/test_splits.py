@@ -16,7 +16,7 @@ def key(text):
 
 def splits(lab, *overrides):
     lab.prepare("data.test=null", *overrides)
-    return read_keys(lab.artifacts / "data"), [key(row["inputs"]["input"]) for row in lab.lines("data/test.jsonl")]
+    return set(read_keys(lab.artifacts / "data")), [key(row["inputs"]["input"]) for row in lab.lines("data/test.jsonl")]
 
 
 def test_the_key_is_fixed_for_good():

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from tuneloop import hub
 from tuneloop.cache.digests import Checksums, digest
 from tuneloop.config.schema import ModelParams
+from tuneloop.data import SPEC
 from tuneloop.errors import ParamsError, suggest
 from tuneloop.project import Project
 
@@ -22,6 +23,10 @@ class Pretrained(BaseModel):
     trust_remote_code: bool = False
     key: str = "model.name"
     """The param that names it."""
+    seed: int | None = None
+    """With one, its weights are drawn at random and not read."""
+    denoiser: bool = False
+    """Whether it is to attend both ways, and have a mask token."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -37,8 +42,19 @@ class Base(Pretrained):
     config: dict[str, Any]
 
     @property
-    def identity(self) -> tuple[str, dict[str, Any]]:
-        return self.revision, self.overrides
+    def identity(self) -> object:
+        return self.revision, self.overrides, self.seed
+
+    @property
+    def inherited(self) -> Path | None:
+        """The folder with what tuneloop knows about its training, if it was tuneloop that trained these weights."""
+        folder = Path(self.location)
+        return folder if self.seed is None and (folder / SPEC).is_file() else None
+
+    @property
+    def sees_ahead(self) -> bool:
+        masked = any(name.endswith("ForMaskedLM") for name in self.config.get("architectures") or ())
+        return masked or self.config.get("is_causal") is False
 
     @property
     def encoder_decoder(self) -> bool:

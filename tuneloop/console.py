@@ -3,11 +3,15 @@
 import logging
 import re
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Self
 
 from rich.console import Console
+from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.text import Text
 
 log = logging.getLogger(__name__)
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -31,6 +35,16 @@ def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+
+
+@contextmanager
+def drafts() -> Iterator[Callable[[str], None] | None]:
+    """On a terminal, a function that shows a text in place of the one before. The last is wiped."""
+    if not stderr.is_terminal:
+        yield None
+        return
+    with Live(console=stderr, transient=True, auto_refresh=False, redirect_stdout=False) as live:
+        yield lambda text: live.update(Text(inert(text), no_wrap=False, overflow="fold"), refresh=True)
 
 
 class LogHandler(logging.Handler):

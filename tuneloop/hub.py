@@ -1,4 +1,4 @@
-"""Asks the Hugging Face Hub which commit a name stands for today."""
+"""Asks the Hugging Face Hub which commit a name stands for today, and for parts of its files."""
 
 import logging
 import re
@@ -23,7 +23,7 @@ def model_config(key: str, name: str, revision: str | None) -> tuple[str, Path]:
         raise ParamsError(f"{key}: {name!r} is neither a folder nor a Hub id.")
     missing = ParamsError(f"{key}: {name!r} is neither a folder nor a Hub model that you can read.")
     try:
-        with _asking(missing):
+        with asking(missing):
             if not COMMIT.fullmatch(revision or ""):
                 url = hf_hub_url(name, "config.json", revision=revision)
                 revision = get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS).commit_hash
@@ -42,12 +42,38 @@ def dataset_commit(key: str, name: str, revision: str | None) -> str:
 
     if revision and COMMIT.fullmatch(revision):
         return revision
-    with _asking(DataError(f"{key}: {name!r} is neither a file, a folder nor a Hub dataset that you can read.")):
+    with asking(DataError(f"{key}: {name!r} is neither a file, a folder nor a Hub dataset that you can read.")):
         return str(HfApi().dataset_info(name, revision=revision, timeout=TIMEOUT_SECONDS).sha)
 
 
+def size_of(dataset: str, commit: str, path: str) -> int:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    with asking(DataError(f"{dataset}/{path} cannot be read.")):
+        url = hf_hub_url(dataset, path, repo_type="dataset", revision=commit)
+        size = get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS).size
+    if size is None:
+        raise DataError(
+            f"The Hub gives no size for {dataset}/{path}, so it cannot be streamed. Read the dataset whole."
+        )
+    return size
+
+
+def read_range(dataset: str, commit: str, path: str, start: int, end: int) -> bytes:
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+    with asking(DataError(f"{dataset}/{path} cannot be read.")):
+        url = hf_hub_url(dataset, path, repo_type="dataset", revision=commit)
+        response = get_session().get(url, headers=headers, timeout=TIMEOUT_SECONDS, follow_redirects=True)
+        hf_raise_for_status(response)
+    # A mirror may ignore the range, and send the whole file.
+    return response.content if response.status_code == 206 else response.content[start:end]
+
+
 @contextmanager
-def _asking(missing: InputError) -> Iterator[None]:
+def asking(missing: InputError) -> Iterator[None]:
     """Tell a refusal, which is the user's to mend, from a fault that may pass."""
     from huggingface_hub.errors import HfHubHTTPError, HFValidationError, HTTPError  # type: ignore[attr-defined]
 
@@ -57,6 +83,8 @@ def _asking(missing: InputError) -> Iterator[None]:
     except HFValidationError as error:
         raise type(missing)(f"{missing} {error}") from error
     except (HTTPError, OSError) as error:
-        if isinstance(error, HfHubHTTPError) and error.response.status_code in (400, 401, 403, 404):
+        refused = isinstance(error, HfHubHTTPError) and error.response.status_code in (400, 401, 403, 404)
+        # That is how `datasets` says that it has found no data, or may not read it.
+        if refused or (isinstance(error, FileNotFoundError) and type(error).__module__.startswith("datasets.")):
             raise type(missing)(f"{missing} {mend}") from error
         raise TransientError(f"{missing} The Hub could not be reached: {error}") from error

@@ -4,32 +4,77 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AddedToken, AutoConfig, AutoModelForMaskedLM, AutoTokenizer
 
 from tuneloop.base_model import Pretrained
 from tuneloop.errors import ParamsError
-from tuneloop.runtime import auto_class
+from tuneloop.runtime import auto_class, denoiser_class
+
+MASK = "<|mask|>"
+FOLLOWS_FROM = {"layer_types": {"num_hidden_layers"}, "head_dim": {"hidden_size", "num_attention_heads"}}
+"""Keys of a config that are worked out again when a new model is given other sizes."""
 
 
 def load_config(model: Pretrained) -> Any:
-    with _loading(model):
-        return AutoConfig.from_pretrained(model.location, **model.options, **model.overrides)
+    with explained(model):
+        if model.seed is None:
+            config = AutoConfig.from_pretrained(model.location, **model.options, **model.overrides)
+        else:
+            stored = AutoConfig.from_pretrained(model.location, **model.options)
+            stale = {key for key, sizes in FOLLOWS_FROM.items() if sizes & model.overrides.keys()}
+            fields = {key: value for key, value in stored.to_dict().items() if key not in stale}
+            config = type(stored).from_dict(fields | model.overrides, name_or_path=model.location)
+    if model.denoiser and not is_masked_lm(config):
+        config.is_causal = False
+    return config
+
+
+def is_masked_lm(config: Any) -> bool:
+    return denoiser_class(config) is AutoModelForMaskedLM
 
 
 def load_tokenizer(model: Pretrained) -> Any:
     config = load_config(model)
-    with _loading(model):
+    with explained(model):
         tokenizer = AutoTokenizer.from_pretrained(model.location, config=config, **model.options)
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise ParamsError(f"{model.key}: {model.location} has no tokenizer. Save one beside the weights.")
+    if model.denoiser and tokenizer.mask_token is None:
+        named = getattr(config, "mask_token_id", None)
+        token = tokenizer.convert_ids_to_tokens(named) if named in range(len(tokenizer)) else MASK
+        # Most tokens start with their space, so a mask takes the one before it.
+        tokenizer.add_special_tokens({"mask_token": AddedToken(token, lstrip=True, special=True)})
+    if model.denoiser and tokenizer.eos_token is None:
+        tokenizer.eos_token = tokenizer.sep_token
     return tokenizer
 
 
+def class_of(model: Pretrained, config: Any, encoder_decoder: bool, scorer: bool) -> Any:
+    return denoiser_class(config) if model.denoiser else auto_class(encoder_decoder, scorer)
+
+
 def load_network(model: Pretrained, encoder_decoder: bool, scorer: bool = False, **options: Any) -> Any:
-    network, missing = _load(model, auto_class(encoder_decoder, scorer), load_config(model), **options)
+    assert model.seed is None, "its weights must be drawn first"
+    config = load_config(model)
+    network, missing = _load(model, class_of(model, config, encoder_decoder, scorer), config, **options)
     _require_whole(model, network, missing)
+    if model.denoiser:
+        _make_room(network, load_tokenizer(model).mask_token_id)
     return network
+
+
+@torch.no_grad()
+def _make_room(network: Any, token: int) -> None:
+    """Give a new token the mean of the other embeddings, rounded so that it is the same in any dtype."""
+    known = network.get_input_embeddings().weight.shape[0]
+    if token < known:
+        return
+    network.resize_token_embeddings(token + 1, mean_resizing=False)
+    for layer in filter(None, (network.get_input_embeddings(), network.get_output_embeddings())):
+        for weight in layer.parameters():
+            weight[known:] = weight[:known].mean(0, dtype=torch.float32).bfloat16()
 
 
 def load_with_new_head(model: Pretrained, **options: Any) -> tuple[Any, list[str]]:
@@ -45,7 +90,7 @@ def load_with_new_head(model: Pretrained, **options: Any) -> tuple[Any, list[str
 def _load(model: Pretrained, kind: Any, config: Any, **options: Any) -> tuple[Any, list[str]]:
     # `auto` then means the dtype of the stored weights, which a config may misstate.
     config.dtype = None
-    with _loading(model):
+    with explained(model):
         network, found = kind.from_pretrained(
             model.location, config=config, output_loading_info=True, **model.options, **options
         )
@@ -61,7 +106,7 @@ def _require_whole(model: Pretrained, network: Any, missing: list[str]) -> None:
 
 
 @contextmanager
-def _loading(model: Pretrained) -> Iterator[None]:
+def explained(model: Pretrained) -> Iterator[None]:
     try:
         yield
     except (

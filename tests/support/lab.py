@@ -34,6 +34,10 @@ def preferences(count, seed=0):
     return [preference_row(random) for _ in range(count)]
 
 
+def documents(count, seed=0):
+    return [{"text": row["input"]} for row in tickets(count, seed)]
+
+
 def write_rows(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -84,6 +88,11 @@ class Lab:
         self.write("data/train.jsonl", preferences(60))
         self.write("data/test.jsonl", preferences(32, seed=1))
         return self.set(recipe=recipe, data={"template": "plain"}, gate={"metric": None})
+
+    def on_text(self, recipe, count=120, **data):
+        self.write("data/train.jsonl", documents(count))
+        self.write("data/test.jsonl", documents(16, seed=1))
+        return self.set(recipe=recipe, data={"max_length": 16, **data}, gate={"metric": None})
 
     def on_rewards(self, body="return sum(map(str.isupper, response))"):
         """PPO, by default towards capital letters."""

@@ -6,7 +6,7 @@ from random import Random
 import torch
 from tokenizers import Tokenizer, decoders, pre_tokenizers, processors, trainers
 from tokenizers.models import BPE
-from transformers import AutoConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForMaskedLM, PreTrainedTokenizerFast
 
 from tuneloop.runtime import auto_class
 from tuneloop.scaffold.samples import summary_row
@@ -27,6 +27,7 @@ SIZES = {
     "mistral": dict(GROUPED, sliding_window=8),
     "t5": dict(d_model=32, d_kv=8, d_ff=64, num_layers=2, num_heads=4, dropout_rate=0.0, decoder_start_token_id=PAD),
     "bert": CAUSAL,
+    "modernbert": dict(CAUSAL, cls_token_id=BOS, sep_token_id=EOS, local_attention=8),
     "distilbert": dict(dim=32, hidden_dim=64, n_layers=1, n_heads=4),
     "bart": dict(
         d_model=32,
@@ -73,7 +74,9 @@ def network(kind, size=800, labels=(), **changes):
     changes |= {"id2label": dict(enumerate(labels))} if labels else {}
     config = AutoConfig.for_model(kind, **SIZES.get(kind, GROUPED) | tokens | changes)
     torch.manual_seed(0)
-    return auto_class(config.is_encoder_decoder, bool(labels)).from_config(config).eval()
+    masked = "bert" in kind and not labels
+    maker = AutoModelForMaskedLM if masked else auto_class(config.is_encoder_decoder, bool(labels))
+    return maker.from_config(config).eval()
 
 
 class TinyModels:

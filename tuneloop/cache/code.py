@@ -9,6 +9,7 @@ from pathlib import Path
 from tuneloop.cache.digests import digest
 
 PACKAGE = Path(__file__).parents[1]
+RUNTIME = "tuneloop.runtime"
 
 # These move work about, or read params whose values are hashed themselves. None shapes an output.
 PLUMBING = tuple(
@@ -52,6 +53,8 @@ def closure(*entries: str) -> set[str]:
         if name not in found and name != "tuneloop" and not f"{name}.".startswith(PLUMBING):
             found.add(name)
             pending += _imports(_file(name).read_bytes())
+            # Its modules import each other relatively, and are all loaded with it.
+            pending += (f"{name}.{file.stem}" for file in (PACKAGE / "runtime").glob("[!_]*.py") if name == RUNTIME)
     return found
 
 

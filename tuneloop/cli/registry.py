@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from tuneloop.cli.output import json_option, print_json, stdout
-from tuneloop.console import inert
+from tuneloop.console import drafts, inert
 from tuneloop.errors import InputError, suggest
 from tuneloop.project import Project
 
@@ -51,12 +51,18 @@ def models(name: str | None, as_json: bool) -> None:
 @click.option("--num-beams", type=int, help="Default: what the version was evaluated with.")
 @click.option("--temperature", type=float, help="Above 0, tokens are sampled.")
 @click.option("--top-p", type=float, help="Sample only from this much of the probability.")
+@click.option("--top-k", type=int, help="Sample only from this many tokens.")
+@click.option("--steps", type=int, help="For diffusion: passes of the model. Default: one for each mask.")
+@click.option("--order", help="For diffusion: entropy (the default), maskgit_plus, topk_margin or origin.")
 @click.option("--seed", type=int, help="Makes a sample repeatable.")
 @json_option
 def generate(
     model: str, text: str, context: str | None, system: str | None, response: str | None, as_json: bool, **decoding: Any
 ) -> None:
-    """Answer TEXT (- reads stdin) with a registered model, by default the champion."""
+    """Answer TEXT (- reads stdin) with a registered model, by default the champion.
+
+    A diffusion model also fills in each <mask> in TEXT.
+    """
     from tuneloop.registry.serving import answer
 
     text = sys.stdin.read().rstrip("\n") if text == "-" else text
@@ -69,7 +75,8 @@ def generate(
         request["messages"].append({"role": "user", "content": text})
     if response is not None:
         request["output"] = response
-    version, output = answer(Project.find(), model, request, params)
+    with drafts() as show:
+        version, output = answer(Project.find(), model, request, params, show)
     if as_json:
         print_json({"version": version, "output": output})
     else:

@@ -31,6 +31,12 @@ def check(pipeline: Pipeline) -> Iterator[Problem]:
         if getattr(pipeline, section) and section not in recipe.sections:
             mend = "To score a reward, move it to evaluate.reward." if section == "reward" else "Remove it."
             yield Problem((section,), f"the recipe {recipe.name} has no use for this section. {mend}")
+    if pipeline.data.streaming and not recipe.reads_corpus:
+        yield Problem(
+            ("data", "streaming"), f"only a corpus is streamed, and {recipe.name} reads rows. Remove this key."
+        )
+    if pipeline.model.from_scratch and (recipe.scorer or recipe.has_reference):
+        yield Problem(("model", "from_scratch"), f"{recipe.name} refines a model that is trained already. Remove it.")
     yield from _check_template(pipeline.data.template, recipe)
     if problems := list(recipe.check(pipeline)):
         yield from problems
@@ -50,6 +56,7 @@ def with_defaults(pipeline: Pipeline) -> Pipeline:
     pipeline = _with_own_metrics(recipe.complete(pipeline))
     train, evaluate, gate = pipeline.train, pipeline.evaluate, pipeline.gate
     rate = recipe.lora_learning_rate if pipeline.model.lora else recipe.learning_rate
+    rate = recipe.scratch_learning_rate if pipeline.model.from_scratch else rate
     guards = {name: guard for name, guard in gate.guards.items() if guard}
     return pipeline.but(
         train=train.but(
@@ -86,14 +93,14 @@ def _check_metrics(pipeline: Pipeline, recipe: Recipe) -> Iterator[Problem]:
             yield Problem(("evaluate", "metrics"), f"there is a metric {own.name!r} already. Rename {own.function}.")
         taken.add(own.name)
     for key in ("reward", "metrics"):
-        if getattr(evaluate, key) and recipe.scorer:
-            yield Problem(("evaluate", key), f"a {recipe.name} model writes no text to score. Remove this key.")
+        if getattr(evaluate, key) and not recipe.answers_tests:
+            yield Problem(("evaluate", key), f"a {recipe.name} model writes no text in its test. Remove this key.")
     if evaluate.temperature and evaluate.num_beams > 1:
         yield Problem(("evaluate", "num_beams"), "sampled outputs have no beams. Remove it, or set temperature to 0.")
     better = directions(recipe.metrics, evaluate)
     assert gate.metric
     for name, *keys in ((gate.metric, "metric"), *((name, "guards", name) for name in gate.guards)):
-        if name in OF_A_REWARD and name not in better and not recipe.scorer:
+        if name in OF_A_REWARD and name not in better and recipe.answers_tests:
             needed = "a classifier's label" if evaluate.reward else "evaluate.reward"
             yield Problem(("gate", *keys), f"{name} is measured only with {needed}. Set one.")
         else:

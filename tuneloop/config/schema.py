@@ -10,6 +10,7 @@ Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 FUNCTION = re.compile(r"(?:[^\W\d]\w*\.)*[^\W\d]\w*:[^\W\d]\w*")
+LOSS_WEIGHT = re.compile(r"scheduler|uniform|cart\[ *geo_p *: *(?P<p>0?\.0*[1-9]\d*) *\]")
 
 
 def _function(text: str) -> str:
@@ -28,6 +29,19 @@ def _ascending(bounds: list[int]) -> list[int]:
     return bounds
 
 
+def _interval(value: Any) -> Any:
+    if not (type(value) is int and value > 0) and not (type(value) is float and 0 < value < 1):
+        raise ValueError(f"expected a whole number of steps, or a share of the run below 1, not {value!r}")
+    return value
+
+
+def _loss_weight(text: str) -> str:
+    if not LOSS_WEIGHT.fullmatch(text):
+        raise ValueError(f'expected scheduler, uniform, or "cart[geo_p:P]" with P between 0 and 1, not {text!r}')
+    return text
+
+
+Interval = Annotated[int | float, BeforeValidator(_interval)]
 Function = Annotated[str, AfterValidator(_function)]
 Lengths = Annotated[list[Count], BeforeValidator(_as_range), AfterValidator(_ascending)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -59,10 +73,13 @@ class ModelParams(Section):
     lora: LoraParams | None = Field(None, description="omit for a full fine-tune")
     quantize: Literal["8bit", "4bit"] | None = Field(None, description="8bit or 4bit; needs lora")
     trust_remote_code: bool = Field(False, description="run the Python code that comes with the model")
+    from_scratch: bool = Field(False, description="take only its config and tokenizer, and start from random weights")
     config: dict[str, Any] = Field({}, description="values to replace in the model's config.json")
 
     @model_validator(mode="after")
     def _has_weights_to_train(self) -> Self:
+        if self.from_scratch and (self.lora or self.quantize):
+            raise ValueError("from_scratch leaves no pretrained weights to freeze: remove lora and quantize")
         if self.quantize and not self.lora:
             raise ValueError("quantised weights cannot be trained themselves: add `lora: {r: 16}`")
         return self
@@ -75,7 +92,7 @@ class SplitNames(Section):
 
 
 class DataParams(Section):
-    train: Text = Field(description="a file, folder, glob or Hub dataset")
+    train: Text = Field(description="a file, folder, glob, s3:// URL or Hub dataset")
     validation: Text | None = Field(None, description="watched while training; omit to split it from train")
     test: Text | None = Field(None, description="what the gate judges on; omit to split it from train")
     columns: dict[str, Text] = Field({}, description="role: column; omit to detect")
@@ -88,6 +105,14 @@ class DataParams(Section):
     none_word: Text = Field("none", description="for ner: the answer when a text has no entity")
     prompt_length: Lengths = Field([2, 7], description="for ppo: tokens that a text is cut to, or a range")
     min_text_length: Annotated[int, Field(ge=0)] = Field(0, description="for ppo: characters that a text must have")
+    streaming: bool = Field(False, description="for a corpus: read it while training, and keep no copy")
+    shuffle_buffer: Count = Field(10_000, description="for a stream: blocks that each is drawn from")
+    test_limit: Count = Field(2000, description="for a stream: test blocks to look for, unless it has a test count")
+    documents: Literal["auto", "paragraph", "line", "file"] = Field(
+        "auto", description="what a document is in a .txt file: paragraph, line or file"
+    )
+    insert_eos: bool = Field(True, description="for a corpus: end each document with EOS")
+    drop_tail: bool = Field(True, description="for a corpus: leave out the last, partial block")
     test_fraction: Share = Field(0.1, description="share of inputs held out when there is no data.test")
     validation_fraction: Share = Field(0.05, description="the same, when there is no data.validation")
     validation_limit: Count = Field(500, description="most validation rows to keep")
@@ -99,7 +124,7 @@ class DataParams(Section):
     def _leave_rows_to_train_on(self) -> Self:
         if self.test_fraction + self.validation_fraction >= 1:
             raise ValueError("test_fraction and validation_fraction must add up to less than 1")
-        if self.test is None and self.test_fraction == 0:
+        if self.test is None and self.test_fraction == 0 and "test:" not in self.train.replace(" ", ""):
             raise ValueError("the gate needs test rows: set test, or a test_fraction above 0")
         return self
 
@@ -153,11 +178,11 @@ class TrainParams(Section):
     accelerate_config: Text | None = Field(None, description="the path of an Accelerate YAML file")
     gradient_checkpointing: bool = Field(False, description="recompute activations to save memory")
     deterministic: bool = Field(False, description="repeatable CUDA kernels, at some cost in speed")
-    validation_steps: Count | None = Field(None, description="steps between validations; default: a fifth")
+    validation_steps: Interval = Field(0.2, description="steps between validations, or a share of the run")
     early_stopping: Count | None = Field(
         None, description="stop after this many validations without a new best, and export the best"
     )
-    checkpoint_steps: Count | None = Field(None, description="steps between checkpoints")
+    checkpoint_steps: Interval | None = Field(None, description="steps between checkpoints, or a share of the run")
     checkpoint_minutes: Positive = Field(15, description="longest time between checkpoints")
     keep_checkpoints: Count = Field(2, description="how many of the latest to keep, beside the best")
     export_each_epoch: bool = Field(False, description="also leave a usable model after each epoch")
@@ -241,6 +266,23 @@ class DpoParams(Section):
     beta: Positive = Field(0.1, description="higher stays closer to the base model")
 
 
+class DiffusionParams(Section):
+    loss_weight: Annotated[str, AfterValidator(_loss_weight)] = Field(
+        "scheduler", description='scheduler, uniform or "cart[geo_p:0.3]"'
+    )
+    shift: bool | None = Field(None, description="predict a position by the output before it; default: the model's way")
+    random_length_ratio: Fraction = Field(
+        0.01, description="share of batches of blocks that are cut to a random length"
+    )
+    fill_with_eos: bool = Field(True, description="lengthen responses with EOS to the longest in their batch")
+
+    @property
+    def geo_p(self) -> float | None:
+        """CART's p. None for the other weights."""
+        parts = LOSS_WEIGHT.fullmatch(self.loss_weight)
+        return float(parts["p"]) if parts and parts["p"] else None
+
+
 class OwnMetric(Section):
     function: Function = Field(description="module:name")
     better: Literal["higher", "lower"] = Field("higher", description="higher or lower")
@@ -262,6 +304,7 @@ class EvaluateParams(Section):
     temperature: Annotated[float, Field(ge=0)] | None = Field(
         None, description="above 0 samples, with fixed seeds; default: 0, or ppo's"
     )
+    draws: Count = Field(4, description="for diffusion: maskings of each test row")
     reward: RewardParams | None = Field(None, description="also score a reward: {model, label} or {function}")
     metrics: list[OwnMetric] = Field([], description="functions of your own, each as module:name")
 
@@ -309,11 +352,12 @@ class Pipeline(Section):
     reward: RewardParams | None = None
     ppo: PpoParams | None = None
     dpo: DpoParams | None = None
+    diffusion: DiffusionParams | None = None
     train: TrainParams = TrainParams()
     launch: LaunchParams = LaunchParams()
     evaluate: EvaluateParams = EvaluateParams()
     gate: GateParams = GateParams()
 
 
-RECIPE_SECTIONS = ("reward", "ppo", "dpo")
+RECIPE_SECTIONS = ("reward", "ppo", "dpo", "diffusion")
 """Those that only some recipes have."""

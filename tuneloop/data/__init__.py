@@ -3,3 +3,5 @@
 DATA = "data"
 """The folder that `prepare` makes, which holds these files."""
 TRAIN, VALIDATION, TEST, SPEC = "train.arrow", "validation.arrow", "test.jsonl", "tuneloop.json"
+STREAM = "stream.json"
+"""In place of the training rows of a corpus that is streamed."""

@@ -3,23 +3,22 @@
 import re
 from collections.abc import Iterator
 from itertools import groupby, islice
-from pathlib import Path
 
 from tuneloop.data.entities import TAG
-from tuneloop.data.text import RawRow, open_text
+from tuneloop.data.text import File, RawRow, open_text
 from tuneloop.errors import DataError
 
 Sentence = list[tuple[int, list[str]]]
 """The number and the fields of each line."""
 
 
-def read_conll(path: Path, name: str) -> Iterator[RawRow]:
+def read_conll(file: File, name: str) -> Iterator[RawRow]:
     """The tag is a line's last field. The token is its first, or its second where the first counts the tokens."""
-    first = list(islice(_sentences(path, name), 20))
+    first = list(islice(_sentences(file, name), 20))
     counted = all(len(f) > 2 and f[0] == str(at) for sentence in first for at, (_, f) in enumerate(sentence, 1))
     if first and counted and all(len(f) > 3 and _is_tagged(f[:-1], prefixed=True) for s in first for _, f in s):
         raise DataError(f"{name} has several columns of tags. Keep only the one to learn.")
-    for sentence in _sentences(path, name):
+    for sentence in _sentences(file, name):
         for number, fields in sentence:
             if not _is_tagged(fields[counted:]):
                 raise DataError(f"{name}:{number}: expected a token and then a tag, such as O or B-PER.")
@@ -27,15 +26,15 @@ def read_conll(path: Path, name: str) -> Iterator[RawRow]:
         yield RawRow(f"{name}:{sentence[0][0]}", {"tokens": tokens, "tags": tags})
 
 
-def _sentences(path: Path, name: str) -> Iterator[Sentence]:
-    with open_text(path, name) as text:
+def _sentences(file: File, name: str) -> Iterator[Sentence]:
+    with open_text(file, name) as text:
         lines = ((number, _fields(line)) for number, line in enumerate(text, 1))
         yield from (list(group) for filled, group in groupby(lines, lambda line: bool(line[1])) if filled)
 
 
-def looks_like_conll(path: Path) -> bool:
+def looks_like_conll(file: File) -> bool:
     try:
-        with open_text(path, path.name) as text:
+        with open_text(file, file.name) as text:
             first = list(islice(filter(None, map(_fields, text)), 20))
     except DataError:
         return False

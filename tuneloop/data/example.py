@@ -22,3 +22,11 @@ class Example:
     @property
     def sides(self) -> "tuple[Example, ...]":
         return (self, self.rejected) if self.rejected else (self,)
+
+
+def require_embedded(ids: list[int], embeddings: int) -> None:
+    if (highest := max(ids, default=0)) >= embeddings:
+        raise ValueError(
+            f"The token {highest} is beyond the model's {embeddings} embeddings. After adding tokens, call "
+            "`resize_token_embeddings`, and save the model again."
+        )

@@ -5,33 +5,45 @@ JSON and CSV are parsed here rather than by `datasets`, whose readers guess type
 """
 
 import csv
-import glob
 import json
+import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from tuneloop.data.conll import looks_like_conll, read_conll
-from tuneloop.data.text import RawRow, open_text
+from tuneloop.data.prose import read_prose
+from tuneloop.data.text import File, RawRow, beginning, format_of, open_text
 from tuneloop.errors import DataError
 
 DELIMITERS = ",;\t|"
+JSON_RECORD = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
-def read_json(path: Path, name: str) -> Iterator[RawRow]:
+def read_json(file: File, name: str) -> Iterator[RawRow]:
     """An array of objects, or one object a line, whatever the extension says."""
-    with open_text(path, name) as text:
-        is_array = next((line for line in text if line.strip()), "").lstrip().startswith("[")
-        text.seek(0)
-        if is_array:
-            for number, value in enumerate(_parse_json(text.read(), name, 0), 1):
+    with open_text(file, name) as text:
+        first_line, lines = _first_line(text)
+        if first_line.lstrip().startswith("["):
+            for number, value in enumerate(_parse_json("".join(lines), name, 0), 1):
                 yield _object(f"{name}, row {number}", value)
         else:
-            for number, line in enumerate(text, 1):
+            for number, line in enumerate(lines, 1):
                 if line.strip():
                     yield _object(f"{name}:{number}", _parse_json(line.rstrip(), name, number - 1))
+
+
+def _first_line(text: Iterator[str]) -> tuple[str, Iterator[str]]:
+    """The first line that is not blank, and all the lines from the start."""
+    seen = []
+    for line in text:
+        seen.append(line)
+        if line.strip():
+            break
+    return "".join(seen[-1:]), chain(seen, text)
 
 
 def _parse_json(text: str, name: str, lines_before: int) -> Any:
@@ -53,15 +65,14 @@ def _object(place: str, value: Any) -> RawRow:
     return RawRow(place, value)
 
 
-def read_csv(path: Path, name: str) -> Iterator[RawRow]:
+def read_csv(file: File, name: str) -> Iterator[RawRow]:
     csv.field_size_limit(sys.maxsize)
-    with open_text(path, name, newline="") as text:
-        first_line = next((line for line in text if line.strip()), "")
-        text.seek(0)
+    with open_text(file, name, newline="") as text:
+        first_line, lines = _first_line(text)
         delimiter = max(DELIMITERS, key=first_line.count)
         # A space after each separator of the header belongs to the separator.
         spaced = first_line.count(f"{delimiter} ") == first_line.count(delimiter)
-        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         header: list[str] = []
         line = 1
         try:
@@ -89,20 +100,27 @@ def _header(place: str, cells: list[str]) -> list[str]:
     return names
 
 
-def read_parquet(path: Path, name: str) -> Iterator[RawRow]:
+def read_parquet(file: File, name: str) -> Iterator[RawRow]:
     import datasets
-    import pyarrow
+    import pyarrow.parquet
 
     try:
-        # Streamed, so that `datasets` keeps no second copy in a cache that it checks by modification time.
-        yield from read_dataset(datasets.IterableDataset.from_parquet(glob.escape(str(path))), name)
-    except pyarrow.ArrowException as error:
+        with file.open("rb") as stream:
+            table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+            rows = (row for batch in table.iter_batches(256, use_threads=False) for row in batch.to_pylist())
+            labelled = b"huggingface" in (table.schema_arrow.metadata or {})
+            yield from read_dataset(
+                rows, datasets.Features.from_arrow_schema(table.schema_arrow) if labelled else {}, name
+            )
+    except (pyarrow.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):
+            raise
         raise DataError(f"{name}: not a whole Parquet file: {error}") from error
 
 
-def read_dataset(dataset: Any, name: str) -> Iterator[RawRow]:
+def read_dataset(dataset: Iterable[dict[str, Any]], features: Any, name: str) -> Iterator[RawRow]:
     """A class label is read as its name."""
-    labels = {column: getattr(kind, "feature", kind) for column, kind in (dataset.features or {}).items()}
+    labels = {column: getattr(kind, "feature", kind) for column, kind in features.items()}
     names = {column: dict(enumerate(kind.names)) for column, kind in labels.items() if hasattr(kind, "names")}
     for number, cells in enumerate(dataset, 1):
         for column, named in names.items():
@@ -111,7 +129,9 @@ def read_dataset(dataset: Any, name: str) -> Iterator[RawRow]:
         yield RawRow(f"{name}, row {number}", cells)
 
 
-Reader = Callable[[Path, str], Iterator[RawRow]]
+Shard = Callable[[], Iterator[RawRow]]
+"""Reads one file of a source, from its start."""
+Reader = Callable[[File, str], Iterator[RawRow]]
 READERS: dict[str, Reader] = {
     ".json": read_json,
     ".jsonl": read_json,
@@ -125,6 +145,13 @@ READERS: dict[str, Reader] = {
 }
 
 
-def reader_for(path: Path) -> Reader | None:
-    suffix = path.suffix.lower()
-    return read_conll if suffix in (".txt", ".tsv") and looks_like_conll(path) else READERS.get(suffix)
+def reader_for(file: File, documents: str | None = None) -> Reader | None:
+    """`documents` says what one is in a file of plain text. Without it, such a file is not read."""
+    suffix = format_of(file.name)
+    if suffix == ".txt" and documents:
+        return partial(_read_text, documents=documents)
+    return read_conll if suffix in (".txt", ".tsv") and looks_like_conll(file) else READERS.get(suffix)
+
+
+def _read_text(file: File, name: str, documents: str) -> Iterator[RawRow]:
+    return read_json(file, name) if JSON_RECORD.match(beginning(file, name)) else read_prose(file, name, documents)

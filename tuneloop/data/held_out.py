@@ -15,6 +15,7 @@ def write_rows(path: Path, rows: Sequence[Row], vocabulary: str) -> None:
             tokens = row.tokens and {**asdict(row.tokens), "vocabulary": vocabulary}
             fields = {"format": 1, "inputs": row.inputs, "references": row.references, "tokens": tokens}
             fields |= {"rejected": row.rejected} if row.rejected else {}
+            fields |= {"documents": [f"{key:016x}" for key in row.documents]} if row.documents else {}
             file.write(json.dumps(fields, ensure_ascii=False) + "\n")
 
 
@@ -24,6 +25,11 @@ def read_rows(path: Path, vocabulary: str) -> Iterator[Row]:
         for fields in map(json.loads, file):
             tokens = fields["tokens"]
             same = tokens and tokens.pop("vocabulary") == vocabulary
+            example, documents = Example(**tokens) if same else None, fields.get("documents", ())
             yield Row(
-                fields["inputs"], fields["references"], Example(**tokens) if same else None, fields.get("rejected")
+                fields["inputs"],
+                fields["references"],
+                example,
+                fields.get("rejected"),
+                [int(key, 16) for key in documents],
             )

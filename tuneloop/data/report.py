@@ -16,6 +16,7 @@ REASONS = {
     "same_pair": "chosen and rejected are the same, as far as they fit",
     "short_text": "the text is shorter than data.min_text_length",
     "over_validation_limit": "beyond data.validation_limit",
+    "over_test_limit": "beyond data.test_limit",
 }
 
 
@@ -29,6 +30,8 @@ class SplitReport(BaseModel):
     rows: int = 0
     truncated: int = 0
     tokens: int = 0
+    blocks: int | None = None
+    """Of a corpus, whose rows are documents."""
 
 
 class DataReport(Record):
@@ -40,8 +43,17 @@ class DataReport(Record):
     sources: dict[str, SourceReport]
     splits: dict[str, SplitReport]
     template: str
+    streamed: bool = False
+    """If so, the training rows were only read as far as it took to find the held-out ones."""
+    tail_tokens: int = 0
+    """Those that data.drop_tail left out."""
 
     def summary(self) -> str:
-        kept = ", ".join(f"{split.rows:,} {name}" for name, split in self.splits.items())
-        dropped = ", ".join(f"{count:,} {reason}" for reason, count in self.dropped.items()) or "none"
-        return f"{self.rows_read:,} rows read: {kept}; dropped: {dropped}; truncated: {self.truncated:,}"
+        kept = ", ".join(
+            f"{split.rows:,} {name}" + (f" in {split.blocks:,} blocks" if split.blocks else "")
+            for name, split in self.splits.items()
+        )
+        dropped = [f"{count:,} {reason}" for reason, count in self.dropped.items()]
+        dropped += [f"a tail of {self.tail_tokens:,} tokens"] * bool(self.tail_tokens)
+        read = f"{self.rows_read:,} rows read{' ahead of the stream' * self.streamed}"
+        return f"{read}: {kept}; dropped: {', '.join(dropped) or 'none'}; truncated: {self.truncated:,}"

@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import unicodedata
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,6 +29,15 @@ class UnusableRow(Exception):
     """A well-formed row with nothing to learn from. Its message is the reason in the data report."""
 
 
+def key_of(text: str) -> int:
+    """64 bits of a request or a document, whatever its case, spacing and accent encoding.
+
+    Splits and the record of what a model was trained on both rest on this, so it must never change.
+    """
+    folded = unicodedata.normalize("NFC", unicodedata.normalize("NFD", text).casefold())
+    return int.from_bytes(hashlib.sha256(" ".join(folded.split()).encode()).digest()[:8])
+
+
 @dataclass(frozen=True)
 class Row:
     inputs: dict[str, Any]
@@ -38,21 +48,18 @@ class Row:
     """For a row that arrived tokenised."""
     rejected: str | None = None
     """In a preference pair, the response that is worse than the reference."""
+    documents: Sequence[int] = ()
+    """For a block of a corpus, the keys of the documents that it is cut from."""
 
     @property
     def request(self) -> str:
         """All that the user says."""
         turns = [turn["content"] for turn in self.inputs.get("messages", []) if turn["role"] == "user"]
-        return "\n\n".join([*turns, *(self.inputs[r] for r in ("instruction", "input") if r in self.inputs)])
+        return "\n\n".join([*turns, *(self.inputs[r] for r in ("instruction", "input", "text") if r in self.inputs)])
 
     @cached_property
     def key(self) -> int:
-        """64 bits of the request, whatever its case, spacing and accent encoding.
-
-        Splits and the record of what a model was trained on both rest on this, so it must never change.
-        """
-        folded = unicodedata.normalize("NFC", unicodedata.normalize("NFD", self.request).casefold())
-        return int.from_bytes(hashlib.sha256(" ".join(folded.split()).encode()).digest()[:8])
+        return key_of(self.request)
 
     @property
     def identity(self) -> bytes:

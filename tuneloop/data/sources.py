@@ -1,51 +1,53 @@
-"""Finds what `data.train`, `data.validation` and `data.test` name, and hashes it without parsing it."""
+"""Finds what one location in `data.train`, `data.validation` or `data.test` names, and hashes it without parsing it."""
 
 import glob
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import TypeVar
 
 from tuneloop import hub
 from tuneloop.cache.digests import Checksums, digest
 from tuneloop.config.schema import DataParams
-from tuneloop.data.formats import READERS, read_dataset, reader_for
-from tuneloop.data.text import RawRow
+from tuneloop.data import s3
+from tuneloop.data.formats import READERS, Shard, read_dataset, reader_for
+from tuneloop.data.hub_datasets import HubDataset
+from tuneloop.data.local import LocalFile, stamp_of
+from tuneloop.data.text import COMPRESSIONS, RawRow, format_of
 from tuneloop.errors import DataError, suggest
 from tuneloop.files import files_under
 from tuneloop.project import Project
 
 log = logging.getLogger(__name__)
 
+F = TypeVar("F", Path, s3.S3Object)
+
 SAVED_DATASET, SAVED_SPLITS = "state.json", "dataset_dict.json"
-UNREAD_SUFFIXES = {".txt", ".gz", ".zst", ".zip", ".xlsx", ".xls", ".arrow"}
-
-
-class Source(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def digest(self) -> str:
-        """Changes when the contents do, and only then."""
-
-    def rows(self) -> Iterator[RawRow]: ...
+OTHER_SUFFIXES = {".txt", ".zip", ".xlsx", ".xls", ".arrow", *COMPRESSIONS}
 
 
 @dataclass(frozen=True)
 class Files:
-    name: str
+    """Like each kind of source, it has a digest that changes when its contents do, and only then."""
+
     digest: str
-    files: dict[str, Path]
+    files: dict[str, LocalFile | s3.S3Object]
+    documents: str | None
+
+    def shards(self) -> list[Shard]:
+        return [partial(self._read, name) for name in self.files]
 
     def rows(self) -> Iterator[RawRow]:
-        for name, path in self.files.items():
-            reader = reader_for(path)
-            assert reader
-            yield from reader(path, name)
+        return (row for name in self.files for row in self._read(name))
+
+    def _read(self, name: str) -> Iterator[RawRow]:
+        reader = reader_for(self.files[name], self.documents)
+        assert reader
+        return reader(self.files[name], name)
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,9 @@ class SavedDataset:
     digest: str
     folder: Path
 
+    def shards(self) -> list[Shard]:
+        return [self.rows]
+
     def rows(self) -> Iterator[RawRow]:
         import datasets
 
@@ -61,28 +66,10 @@ class SavedDataset:
             dataset = datasets.load_from_disk(str(self.folder))
         except (OSError, ValueError) as error:
             raise DataError(f"{self.name}: not a whole `save_to_disk` folder: {error}") from error
-        return read_dataset(dataset.with_format(None), self.name)
+        return read_dataset(dataset.with_format(None), dataset.features, self.name)
 
 
-@dataclass(frozen=True)
-class HubDataset:
-    name: str
-    commit: str
-    subset: str | None
-    split: str
-
-    @property
-    def digest(self) -> str:
-        return digest([self.commit, self.subset, self.split])
-
-    def rows(self) -> Iterator[RawRow]:
-        import datasets
-
-        try:
-            dataset = datasets.load_dataset(self.name, self.subset, split=self.split, revision=self.commit)
-        except (ValueError, FileNotFoundError) as error:
-            raise DataError(f"{self.name}: {error} Check data.subset and data.splits.") from error
-        return read_dataset(dataset, self.name)
+Found = Files | SavedDataset | HubDataset
 
 
 def is_glob(project: Project, text: str) -> bool:
@@ -102,29 +89,38 @@ def is_hub_dataset(project: Project, text: str) -> bool:
     return (
         hub.REPO_ID.fullmatch(text) is not None
         and "/" in text
-        and Path(text).suffix.lower() not in READERS.keys() | UNREAD_SUFFIXES
+        and Path(text).suffix.lower() not in READERS.keys() | OTHER_SUFFIXES
         and not project.path(text.split("/")[0]).exists()
     )
 
 
-def resolve(project: Project, data: DataParams) -> dict[str, Source]:
-    """The source of each split that has one."""
-    return {split: _resolve(project, data, split, text) for split, text in data.sources.items()}
+def is_remote(project: Project, text: str) -> bool:
+    return text.startswith(s3.SCHEME) or is_hub_dataset(project, text)
 
 
-def check_readable(project: Project, key: str, text: str) -> None:
+def saved_splits(project: Project, text: str) -> list[str]:
+    """Those of a saved DatasetDict. Empty for anything else."""
+    index = project.path(text) / SAVED_SPLITS
+    return list(json.loads(index.read_bytes())["splits"]) if index.is_file() else []
+
+
+def check_readable(project: Project, key: str, text: str, documents: str | None) -> None:
     """Raise unless a local source is there, and of a kind that can be read."""
     if not any((project.path(text) / marker).is_file() for marker in (SAVED_DATASET, SAVED_SPLITS)):
-        _data_files(project, key, text)
+        _local_files(project, key, text, documents)
 
 
-def _resolve(project: Project, data: DataParams, split: str, text: str) -> Source:
+def find(project: Project, data: DataParams, split: str, text: str, documents: str | None) -> Found:
+    """`documents` is as for `reader_for`."""
     key, path, split_name = f"data.{split}", project.path(text), getattr(data.splits, split)
+    if text.startswith(s3.SCHEME):
+        objects = _readable(key, text, {each.name: each for each in s3.objects(text)}, documents)
+        listing = [(format_of(name), each.etag, each.size) for name, each in objects.items()]
+        return Files(digest(listing), dict(objects), documents)
     if is_hub_dataset(project, text):
-        return HubDataset(text, hub.dataset_commit(key, text, data.revision), data.subset, split_name)
+        return HubDataset(text, hub.dataset_commit(key, text, data.revision), data.subset, split_name, documents)
     checksums = Checksums(project.state)
-    if (path / SAVED_SPLITS).is_file():
-        splits = json.loads((path / SAVED_SPLITS).read_bytes())["splits"]
+    if splits := saved_splits(project, text):
         if split_name not in splits:
             raise DataError(f"data.splits.{split}: {text} has no {split_name!r}. {suggest(split_name, splits)}")
         path = path / split_name
@@ -132,28 +128,35 @@ def _resolve(project: Project, data: DataParams, split: str, text: str) -> Sourc
         # `Dataset.map` leaves cache files beside a saved dataset, and they are no part of it.
         parts = [file for file in files_under(path) if not file.name.startswith("cache-")]
         return SavedDataset(text, digest(checksums.of(parts)), path)
-    files = _data_files(project, key, text)
-    contents = [(file.suffix.lower(), sha) for file, sha in zip(files, checksums.of(files), strict=True)]
-    return Files(text, digest(contents), {_shown(project, file): file for file in files})
+    named = _local_files(project, key, text, documents)
+    paths = list(named.values())
+    stamps = list(map(stamp_of, paths))
+    files = list(map(LocalFile, paths, checksums.of(paths), stamps))
+    contents = [(format_of(file.path.name), file.sha256) for file in files]
+    return Files(digest(contents), dict(zip(named, files, strict=True)), documents)
 
 
-def _data_files(project: Project, key: str, text: str) -> list[Path]:
-    path, formats = project.path(text), ", ".join(READERS)
+def _local_files(project: Project, key: str, text: str, documents: str | None) -> dict[str, Path]:
     if is_glob(project, text):
         found = matches(project, text)
-    elif path.exists():
-        found = _visible_files(path)
+    elif project.path(text).exists():
+        found = _visible_files(project.path(text))
     else:
         raise DataError(
             f"{key}: {text} does not exist. Correct the path; or, if DVC keeps this data, run `dvc pull`, "
             "or `dvc repro` where a stage makes it."
         )
-    files = [file for file in found if reader_for(file)]
+    return _readable(key, text, {_shown(project, file): file for file in found}, documents)
+
+
+def _readable(key: str, text: str, found: Mapping[str, F], documents: str | None) -> dict[str, F]:
+    formats = ", ".join([*READERS, *[".txt"] * bool(documents)])
+    files = {name: file for name, file in found.items() if reader_for(file, documents)}
     if not files:
         raise DataError(f"{key}: {text} is not, and does not hold, a file that tuneloop reads ({formats}).")
-    for file in sorted(set(found) - set(files)):
-        if file.suffix != ".dvc":
-            log.warning("%s is left out of %s: it is none of %s.", _shown(project, file), key, formats)
+    for name in found:
+        if name not in files and not name.endswith(".dvc"):
+            log.warning("%s is left out of %s: it is none of %s.", name, key, formats)
     return files
 
 

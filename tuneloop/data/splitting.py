@@ -5,24 +5,14 @@ from collections.abc import Iterator, Mapping
 
 from tuneloop.config.schema import DataParams
 from tuneloop.data.columns import TOKENIZED, Columns
-from tuneloop.data.example import Example
+from tuneloop.data.example import Example, require_embedded
 from tuneloop.data.report import DataReport, SourceReport, SplitReport
 from tuneloop.data.rows import Row, UnusableRow
-from tuneloop.data.sources import Source
+from tuneloop.data.selection import Source
+from tuneloop.data.shares import Shares
 from tuneloop.errors import DataError
 from tuneloop.recipes.base import Recipe
 from tuneloop.recipes.encoders import Encoder
-
-KEYS = 2**64
-
-
-def split_of(key: int, data: DataParams) -> str:
-    """Test takes the lowest keys and validation the highest, so resizing one never disturbs the other."""
-    if data.test is None and key < data.test_fraction * KEYS:
-        return "test"
-    if data.validation is None and key >= (1 - data.validation_fraction) * KEYS:
-        return "validation"
-    return "train"
 
 
 class Splitter:
@@ -37,7 +27,7 @@ class Splitter:
         encoder: Encoder,
         embeddings: int,
     ) -> None:
-        self.embeddings = embeddings
+        self.embeddings, self.shares = embeddings, Shares.of(data, sources)
         self.recipe, self.data, self.sources, self.encoder = recipe, data, sources, encoder
         self.read = {s: SourceReport(digest=source.digest, columns=columns[s]) for s, source in sources.items()}
         self.kept = {split: SplitReport() for split in ("train", "validation", "test")}
@@ -66,6 +56,10 @@ class Splitter:
             self._count("test", example)
         return [row for row, _ in rows]
 
+    @property
+    def trained_on(self) -> set[int]:
+        return self.keys["train"]
+
     def report(self) -> DataReport:
         return DataReport(
             rows_read=sum(source.rows for source in self.read.values()),
@@ -84,7 +78,7 @@ class Splitter:
                 tokenized = source.columns == TOKENIZED
                 row = self.encoder.decode(raw) if tokenized else self.recipe.parse(raw, source.columns, self.data)
                 row = self.recipe.shape(row, source.columns, self.encoder.prompter, self.data)
-                split = split_of(row.key, self.data) if origin == "train" else origin
+                split = self.shares.split_of(row.key) if origin == "train" else origin
                 yield split, row, self._admit(split, row)
             except UnusableRow as reason:
                 self.dropped[str(reason)] += 1
@@ -93,7 +87,7 @@ class Splitter:
 
     def _admit(self, split: str, row: Row) -> Example:
         # A key below the test fraction belongs to the test set, even before a row with that key has arrived.
-        if split != "test" and (row.key in self.keys["test"] or split_of(row.key, self.data) == "test"):
+        if split != "test" and (row.key in self.keys["test"] or self.shares.split_of(row.key) == "test"):
             raise UnusableRow("in_test")
         if split == "train" and row.key in self.keys["validation"]:
             raise UnusableRow("in_validation")
@@ -104,11 +98,8 @@ class Splitter:
         example = self.encoder.encode(row)
         if split == "test" and not self.encoder.can_answer(row):
             raise UnusableRow("too_long")
-        if (highest := max(max(side.input_ids + side.labels) for side in example.sides)) >= self.embeddings:
-            raise ValueError(
-                f"The token {highest} is beyond the model's {self.embeddings} embeddings. After adding tokens, call "
-                "`resize_token_embeddings`, and save the model again."
-            )
+        for side in example.sides:
+            require_embedded(side.input_ids + side.labels, self.embeddings)
         return example
 
     def _by_key(self, split: str) -> list[tuple[Row, Example]]:

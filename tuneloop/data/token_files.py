@@ -1,7 +1,7 @@
 """The files of token ids that training reads."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,9 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self.table)
+
+    def in_parts(self, rows: Sequence[int], size: int = 4096) -> Iterator[list[Example]]:
+        return (self.take(rows[start : start + size]) for start in range(0, len(rows), size))
 
     def take(self, rows: Iterable[int]) -> list[Example]:
         return [_example(self.table.slice(row, 1).to_pylist()[0]) for row in rows]

@@ -1,31 +1,31 @@
-"""The record, kept beside a model's weights, of the inputs that it and its ancestors were trained on."""
+"""The record, kept beside a model's weights, of the inputs that it and its ancestors were trained on.
 
-import sys
-from array import array
-from collections.abc import Iterable
+A header, and then keys of 8 bytes in any order. It is never held in memory, as a corpus has millions.
+"""
+
+import struct
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tuneloop.errors import RunError
 
 FILE = "trained_on.keys"
 HEADER = b"tuneloop keys 1\n"
+KEY = struct.Struct("<Q")
 
 
 def write_keys(folder: Path, keys: Iterable[int]) -> None:
-    (folder / FILE).write_bytes(HEADER + _little_endian(array("Q", sorted(set(keys)))).tobytes())
+    with (folder / FILE).open("wb") as file:
+        file.write(HEADER)
+        file.writelines(map(KEY.pack, keys))
 
 
-def read_keys(folder: Path) -> set[int]:
-    """Empty for a model that tuneloop did not train."""
-    if not (folder / FILE).exists():
-        return set()
-    content = (folder / FILE).read_bytes()
-    if not content.startswith(HEADER):
-        raise RunError(f"{folder / FILE} is damaged, or from a later tuneloop. Upgrade tuneloop.")
-    return set(_little_endian(array("Q", content[len(HEADER) :])))
-
-
-def _little_endian(keys: "array[int]") -> "array[int]":
-    if sys.byteorder == "big":
-        keys.byteswap()
-    return keys
+def read_keys(folder: Path | None) -> Iterator[int]:
+    """None for a model that tuneloop did not train."""
+    if folder is None or not (folder / FILE).exists():
+        return
+    with (folder / FILE).open("rb") as file:
+        if file.read(len(HEADER)) != HEADER or ((folder / FILE).stat().st_size - len(HEADER)) % KEY.size:
+            raise RunError(f"{folder / FILE} is damaged, or from a later tuneloop. Upgrade tuneloop.")
+        while content := file.read(KEY.size * 2**16):
+            yield from (key for (key,) in KEY.iter_unpack(content))

@@ -9,8 +9,8 @@ from pydantic import BaseModel
 
 from tuneloop.config.schema import GateParams
 from tuneloop.evaluation import guards, statistics
-from tuneloop.evaluation.job import Prediction, combine
-from tuneloop.evaluation.metrics import METRICS
+from tuneloop.evaluation.job import Prediction
+from tuneloop.evaluation.metrics import METRICS, is_exponential, overall
 from tuneloop.evaluation.metrics.base import Better
 
 Pair = tuple[Prediction, Prediction]
@@ -51,12 +51,12 @@ def compare(pairs: Sequence[Pair], metric: str, better: Better) -> Comparison:
     for ours, theirs in pairs:
         requests[ours.key].append([*ours.scores[metric], *theirs.scores[metric]])
     scores = np.array([np.sum(rows, axis=0) for rows in requests.values()], dtype=np.float64)
-    sign = -1 if better == "lower" else 1
-    low, high = sorted(sign * bound + 0.0 for bound in statistics.interval(scores))
+    sign, exponential = -1 if better == "lower" else 1, is_exponential(metric)
+    low, high = sorted(sign * bound + 0.0 for bound in statistics.interval(scores, exponential=exponential))
     return Comparison(
-        candidate=combine(ours.scores[metric] for ours, _ in pairs),
-        baseline=combine(theirs.scores[metric] for _, theirs in pairs),
-        gain=sign * float(statistics.difference(scores.sum(axis=0))) + 0.0,
+        candidate=overall(metric, (ours.scores[metric] for ours, _ in pairs)),
+        baseline=overall(metric, (theirs.scores[metric] for _, theirs in pairs)),
+        gain=sign * float(statistics.difference(scores.sum(axis=0), exponential)) + 0.0,
         low=low,
         high=high,
         better=better,

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tuneloop.config.schema import Guard
-from tuneloop.evaluation.job import Prediction, combine
-from tuneloop.evaluation.metrics import METRICS
+from tuneloop.evaluation.job import Prediction
+from tuneloop.evaluation.metrics import METRICS, overall
 from tuneloop.evaluation.statistics import DECIMALS
 
 
@@ -30,7 +30,7 @@ def check(
                 lacking = "score of the baseline's to compare" if scores else "score"
                 found.unchecked.append(f"The guard {key} on {name} cannot be checked, as there is no {lacking}.")
             elif not kind:
-                found.broken.extend(_breach(name, side, combine(scores), bound))
+                found.broken.extend(_breach(name, side, overall(name, scores), bound))
             elif name in METRICS and METRICS[name].starts_at_zero and paired[name][1] == 0:
                 found.waived.append(f"The guard {key} on {name} applies once there is a champion.")
             else:

@@ -1,14 +1,15 @@
 """What an evaluation worker is told, and what it writes."""
 
 import json
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import BaseModel, Field
 
 from tuneloop.base_model import Pretrained
 from tuneloop.config.schema import EvaluateParams
+from tuneloop.evaluation.metrics import overall
+from tuneloop.evaluation.score import Score
 from tuneloop.files import write_atomically
 from tuneloop.launch.job import Job
 from tuneloop.rewards.exchange import Exchange
@@ -41,16 +42,6 @@ class EvaluateJob(Job):
         return self.launch.devices_per_model
 
 
-class Score(NamedTuple):
-    """One example's part in a metric, which is the sum of the totals over the sum of the weights.
-
-    So a mean over rows, a loss per token and a micro-averaged F1 combine and resample in the same way.
-    """
-
-    total: float
-    weight: float = 1
-
-
 class Prediction(BaseModel):
     format: int = 1
     key: str
@@ -75,16 +66,10 @@ class Prediction(BaseModel):
     scores: dict[str, Score] = {}
 
 
-def combine(scores: Iterable[Score]) -> float:
-    listed = list(scores)
-    weight = sum(score.weight for score in listed)
-    return sum(score.total for score in listed) / weight if weight else 0.0
-
-
 def write_predictions(folder: Path, predictions: list[Prediction]) -> None:
     write_atomically(folder / PREDICTIONS, "".join(row.model_dump_json() + "\n" for row in predictions))
     names = dict.fromkeys(name for row in predictions for name in row.scores)
-    metrics = {name: combine(row.scores[name] for row in predictions if name in row.scores) for name in names}
+    metrics = {name: overall(name, (row.scores[name] for row in predictions if name in row.scores)) for name in names}
     write_atomically(folder / METRICS_FILE, json.dumps(metrics, indent=2) + "\n")
 
 

@@ -11,8 +11,10 @@ from tuneloop.data import trained_on
 from tuneloop.data.held_out import read_rows
 from tuneloop.data.rows import Row
 from tuneloop.evaluation.examiners.exam import Exam
-from tuneloop.evaluation.job import EvaluateJob, Prediction, Score, write_predictions
+from tuneloop.evaluation.job import EvaluateJob, Prediction, write_predictions
 from tuneloop.evaluation.metrics import METRICS, built_in
+from tuneloop.evaluation.score import Score
+from tuneloop.files import remove
 from tuneloop.launch.events import Notice
 from tuneloop.launch.world import World, serve
 from tuneloop.loading import load_tokenizer
@@ -21,18 +23,22 @@ from tuneloop.rewards.exchange import Exchange
 from tuneloop.rewards.functions import Caller
 from tuneloop.rewards.judges import judge_for
 from tuneloop.runtime import Prompter, Spec
+from tuneloop.scratch import with_weights
 
 
 def evaluate(job: EvaluateJob, world: World) -> None:
     spec = Spec.read(job.spec_in)
-    job = job.model_copy(update={"model": job.model.model_copy(update={"trust_remote_code": spec.trust_remote_code})})
+    model = job.model.model_copy(update={"trust_remote_code": spec.trust_remote_code, "denoiser": spec.denoiser})
+    drawn = job.output / "initial"
+    job = job.model_copy(update={"model": world.from_leader(lambda: with_weights(model, spec.encoder_decoder, drawn))})
     prompter = Prompter(spec, load_tokenizer(job.model))
     own = {name: Caller(function) for name, function in job.own_metrics.items()}
     rows = list(islice(read_rows(job.rows, prompter.vocabulary), job.evaluate.limit))
     predictions = world.share(partial(_predict, job, world, prompter), rows)
     if not world.leads:
         return
-    if unanswered := sum(not (row.exchange or row.measured) for row in predictions):
+    remove(drawn)
+    if unanswered := sum(not (row.exchange or row.measured or row.target_tokens) for row in predictions):
         text = f"{unanswered} test rows cannot be put to this model, so they count as empty answers, and have no loss."
         world.emit(Notice(text=text, warning=True))
     for name in built_in(RECIPES[job.recipe].metrics, job.evaluate):
@@ -45,7 +51,8 @@ def evaluate(job: EvaluateJob, world: World) -> None:
 
 
 def _predict(job: EvaluateJob, world: World, prompter: Prompter, rows: Sequence[Row]) -> list[Prediction]:
-    seen = trained_on.read_keys(Path(job.model.location))
+    asked = {key for row in rows for key in row.documents or [row.key]}
+    seen = asked.intersection(trained_on.read_keys(Path(job.model.location)))
     predictions = [
         Prediction(
             key=f"{row.key:016x}",
@@ -53,7 +60,7 @@ def _predict(job: EvaluateJob, world: World, prompter: Prompter, rows: Sequence[
             references=row.references,
             rejected=row.rejected,
             none_word=job.none_word,
-            trained_on=row.key in seen,
+            trained_on=not seen.isdisjoint(row.documents or [row.key]),
             vocabulary=prompter.vocabulary[:16],
         )
         for row in rows

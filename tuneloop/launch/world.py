@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import NoReturn, Self, TypeVar
+from typing import NoReturn, Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -77,6 +77,13 @@ class World:
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
+
+    def from_leader(self, work: Callable[[], T]) -> T:
+        """Only the first worker does the work, while the others wait. All get its result."""
+        result = [work() if self.leads else None]
+        if self.size > 1:
+            dist.broadcast_object_list(result)
+        return cast(T, result[0])
 
     def share(self, work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T]) -> list[R]:
         """Each worker does its part of some work that needs no other. All get every result, in order."""

@@ -8,9 +8,11 @@ if TYPE_CHECKING:
     from tuneloop.recipes.base import Recipe
 
 RECIPES: "Plugins[Recipe]" = Plugins(
+    diffusion="tuneloop.recipes.diffusion:RECIPE",
     dpo="tuneloop.recipes.dpo:RECIPE",
     ner="tuneloop.recipes.ner:RECIPE",
     ppo="tuneloop.recipes.ppo:RECIPE",
+    pretrain="tuneloop.recipes.pretrain:RECIPE",
     reward="tuneloop.recipes.reward:RECIPE",
     seq2seq="tuneloop.recipes.seq2seq:RECIPE",
     sft="tuneloop.recipes.sft:RECIPE",

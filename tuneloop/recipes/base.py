@@ -1,7 +1,7 @@
 """What a recipe decides. Importing a recipe is cheap: its tensor code is named, and loaded by workers."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from tuneloop.config.problems import Problem
 from tuneloop.config.schema import DataParams, Pipeline
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from tuneloop.runtime import Prompter, Spec
 
 TEXT_METRICS = ("rouge1", "rouge2", "rougeLsum", "exact_match", "distinct2", "gen_len", "stop_rate", "loss_per_byte")
+
+Kind = Literal["writer", "denoiser", "scorer"]
+"""A model writes from left to right, fills in masks, or gives a number."""
 
 
 class Footprint(NamedTuple):
@@ -36,6 +39,7 @@ class Recipe:
     """The first is the gate's default."""
     learning_rate: ClassVar[float]
     lora_learning_rate: ClassVar[float]
+    scratch_learning_rate: ClassVar[float] = 6e-4
     encoder_decoder: ClassVar[bool | None]
     """The kind of model that it trains; None for either."""
     usual_names: ClassVar[Mapping[str, tuple[str, ...]]] = USUAL_NAMES
@@ -49,14 +53,21 @@ class Recipe:
     epochs: ClassVar[float] = 3.0
     update_size: ClassVar[str] = "train.batch_size"
     """The param that says how many examples make one optimiser update."""
-    scorer: ClassVar[bool] = False
-    """Whether its model gives a number rather than text."""
+    kind: ClassVar[Kind] = "writer"
+    reads_corpus: ClassVar[bool] = False
+    """Whether its `text` column holds documents, to be cut into blocks."""
+    answers_tests: ClassVar[bool] = True
+    """Whether its model writes an answer to each test row."""
     examiner: ClassVar[str] = "tuneloop.evaluation.examiners.answers:examine"
     """What puts the test rows to a model."""
     has_reference: ClassVar[bool] = False
     """Whether its metrics hold a model against the one that it was trained from."""
     curves: ClassVar[Mapping[str, str]] = {"loss": "in nats a token"}
     """What the report plots, and in which unit."""
+
+    @property
+    def scorer(self) -> bool:
+        return self.kind == "scorer"
 
     def check(self, pipeline: Pipeline) -> Iterable[Problem]:
         return ()
@@ -68,6 +79,10 @@ class Recipe:
     def fit(self, pipeline: Pipeline, base: "Base") -> Pipeline:
         """Hold the params to what this model can do, or raise."""
         return pipeline
+
+    def documents(self, data: DataParams) -> str | None:
+        """What a document is in a file of plain text. None if it has no use for such a file."""
+        return data.documents if "text" in self.roles else None
 
     def columns(self, source: str, present: Sequence[str], given: Mapping[str, str]) -> Columns:
         return map_columns(source, present, {role: self.usual_names[role] for role in self.roles}, given, self.shapes)
@@ -97,6 +112,10 @@ class Recipe:
 
     def refine(self, spec: "Spec", tokenizer: Any, rows: Iterable[RawRow], columns: Columns) -> "Spec":
         """Add what the served model should know about its training rows."""
+        return spec
+
+    def describe(self, spec: "Spec", pipeline: Pipeline, base: "Base") -> "Spec":
+        """Add what it should know about how it is run."""
         return spec
 
     def example_length(self, data: DataParams) -> int:

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from tuneloop.config.schema import DpoParams, PpoParams
+from tuneloop.config.schema import DiffusionParams, DpoParams, PpoParams
 from tuneloop.rewards.source import Reward
 
 
@@ -10,7 +10,8 @@ class Method(BaseModel):
     reward: Reward | None = None
     ppo: PpoParams | None = None
     dpo: DpoParams | None = None
+    diffusion: DiffusionParams | None = None
 
     @property
     def identity(self) -> object:
-        return self.reward and self.reward.identity, self.ppo, self.dpo
+        return self.reward and self.reward.identity, self.ppo, self.dpo, self.diffusion

@@ -31,7 +31,8 @@ class RewardModel(Preference):
     learning_rate = 5e-5
     lora_learning_rate = 5e-4
     encoder_decoder = False
-    scorer = True
+    kind = "scorer"
+    answers_tests = False
     examiner = "tuneloop.evaluation.examiners.pairs:examine_scorer"
 
     def encoder(self, prompter: "Prompter", max_length: int, max_target_length: int | None) -> Encoder:

@@ -1,5 +1,7 @@
 """Instruction tuning of a causal model: responses are targets, and prompts are not."""
 
+from typing import ClassVar
+
 from tuneloop.data.columns import Columns
 from tuneloop.errors import ParamsError
 from tuneloop.recipes.base import TEXT_METRICS, Recipe
@@ -7,9 +9,9 @@ from tuneloop.recipes.base import TEXT_METRICS, Recipe
 
 class Sft(Recipe):
     name = "sft"
-    roles = ("system", "instruction", "input", "output", "messages")
+    roles: ClassVar[tuple[str, ...]] = ("system", "instruction", "input", "output", "messages")
     templates = ("alpaca", "chat", "plain")
-    metrics = ("loss", "rougeL", *TEXT_METRICS)
+    metrics: ClassVar[tuple[str, ...]] = ("loss", "rougeL", *TEXT_METRICS)
     learning_rate = 5e-5
     lora_learning_rate = 3e-4
     encoder_decoder = False

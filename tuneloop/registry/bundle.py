@@ -1,14 +1,17 @@
 """Packs a model so that MLflow alone can load it."""
 
 import json
+import shutil
 import tempfile
 import warnings
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from tuneloop.config.schema import EvaluateParams
 from tuneloop.data import SPEC
+from tuneloop.recipes.base import Kind
 from tuneloop.registry import lineage
 from tuneloop.registry.lineage import Lineage
 from tuneloop.registry.runs import Run
@@ -23,7 +26,7 @@ def upload(run: Run, weights: Path, origin: Lineage, evaluate: EvaluateParams) -
     with tempfile.TemporaryDirectory() as scratch, run.connection.errors():
         folder = Path(scratch, BUNDLE)
         with warnings.catch_warnings(record=True) as raised:
-            _save_without_weights(folder, evaluate, origin.libraries, gives_scores(weights))
+            _save_without_weights(folder, evaluate, origin.libraries, kind_of(weights))
         # MLflow points out, past any filter, that it will not check inputs. That is as intended.
         for warning in raised:
             if "type hint" not in str(warning.message):
@@ -39,12 +42,17 @@ def requirements(trained_with: Mapping[str, str]) -> list[str]:
     return [f"{name}=={(trained_with.get(name) or metadata.version(name)).partition('+')[0]}" for name in REQUIRED]
 
 
-def gives_scores(weights: Path) -> bool:
+def spec_of(weights: Path) -> dict[str, Any]:
     """Read without the runtime, which would load torch."""
-    return bool(json.loads((weights / SPEC).read_bytes()).get("scorer"))
+    return dict(json.loads((weights / SPEC).read_bytes()))
 
 
-def _save_without_weights(folder: Path, evaluate: EvaluateParams, libraries: Mapping[str, str], scorer: bool) -> None:
+def kind_of(weights: Path) -> Kind:
+    spec = spec_of(weights)
+    return "scorer" if spec["scorer"] else "denoiser" if spec["denoiser"] else "writer"
+
+
+def _save_without_weights(folder: Path, evaluate: EvaluateParams, libraries: Mapping[str, str], kind: Kind) -> None:
     """An empty folder stands in for the weights, which saves copying them once before they are uploaded."""
     import mlflow.pyfunc
     from mlflow.models import Model, ModelSignature
@@ -52,24 +60,31 @@ def _save_without_weights(folder: Path, evaluate: EvaluateParams, libraries: Map
 
     stand_in = folder.with_name("empty") / "model"
     stand_in.mkdir(parents=True)
+    runtime = shutil.copytree(HERE.parent / "runtime", folder.with_name("runtime"), ignore=lambda *_: ["__pycache__"])
     mlflow.pyfunc.save_model(
         path=str(folder),
         python_model=str(HERE / "pyfunc.py"),
-        artifacts={"model": str(stand_in), "runtime": str(HERE.parent / "runtime.py")},
+        artifacts={"model": str(stand_in), "runtime": str(runtime)},
         pip_requirements=requirements(libraries),
     )
-    decoding = [
+    sampling = [
         ParamSpec("max_new_tokens", "long", evaluate.max_new_tokens),
-        ParamSpec("num_beams", "long", evaluate.num_beams),
         ParamSpec("temperature", "double", evaluate.temperature),
         ParamSpec("top_p", "double", 1.0),
+        ParamSpec("top_k", "long", 0),
         ParamSpec("seed", "long", None),
     ]
-    params = ParamSchema([*([] if scorer else decoding), ParamSpec("batch_size", "long", 16)])
+    own = {
+        "writer": [*sampling, ParamSpec("num_beams", "long", evaluate.num_beams)],
+        "denoiser": [*sampling, ParamSpec("steps", "long", None), ParamSpec("order", "string", "entropy")],
+        "scorer": [],
+    }
+    params = ParamSchema([*own[kind], ParamSpec("batch_size", "long", 16)])
     model = Model.load(str(folder))
     signature = model.signature
     assert signature
-    model.signature = ModelSignature(signature.inputs, Schema([ColSpec("double" if scorer else "string")]), params)
+    outputs = Schema([ColSpec("double" if kind == "scorer" else "string")])
+    model.signature = ModelSignature(signature.inputs, outputs, params)
     model.signature._is_signature_from_type_hint = True
     model.model_size_bytes = None
     model.save(str(folder / "MLmodel"))

@@ -12,19 +12,24 @@ from mlflow.models import set_model
 from mlflow.pyfunc.model import PythonModel
 
 
-def load_runtime(path: Path) -> Any:
+def load_runtime(folder: Path) -> Any:
     """Import a version's own runtime, named for its contents so that versions can share a process."""
-    name = f"tuneloop_runtime_{hashlib.sha256(path.read_bytes()).hexdigest()[:16]}"
+    contents = b"".join(file.read_bytes() for file in sorted(folder.glob("*.py")))
+    name = f"tuneloop_runtime_{hashlib.sha256(contents).hexdigest()[:16]}"
     if name not in sys.modules:
-        spec = importlib.util.spec_from_loader(name, loader=None)
+        spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
         assert spec
+        assert spec.loader
         sys.modules[name] = importlib.util.module_from_spec(spec)
+        # Bytecode would be written into the registered files.
+        setting, sys.dont_write_bytecode = sys.dont_write_bytecode, True
         try:
-            # Not through a loader, which would write bytecode into the registered files.
-            exec(compile(path.read_bytes(), path, "exec"), vars(sys.modules[name]))
+            spec.loader.exec_module(sys.modules[name])
         except BaseException:
             del sys.modules[name]
             raise
+        finally:
+            sys.dont_write_bytecode = setting
     return sys.modules[name]
 
 

@@ -1,6 +1,6 @@
 """Uses a registered model as a service would."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import mlflow.pyfunc
@@ -13,8 +13,10 @@ from tuneloop.registry.connection import Connection
 from tuneloop.registry.versions import BUNDLE, Versions
 
 
-def answer(project: Project, reference: str, request: Any, params: Mapping[str, Any]) -> tuple[int, str | float]:
-    """The version that `reference` names, and its output."""
+def answer(
+    project: Project, reference: str, request: Any, params: Mapping[str, Any], show: Callable[[str], None] | None = None
+) -> tuple[int, str | float]:
+    """The version that `reference` names, and its output. A diffusion model passes each draft to `show`."""
     if not (parts := REFERENCE.fullmatch(reference)):
         raise InputError(f"{reference!r} names no model. Write NAME, NAME@ALIAS or NAME/VERSION.")
     versions = Versions(Connection(project), parts["name"])
@@ -25,7 +27,9 @@ def answer(project: Project, reference: str, request: Any, params: Mapping[str, 
         model = mlflow.pyfunc.load_model(str(folder))
         taken = {spec.name for spec in model.metadata.get_params_schema()}
         if extra := [f"--{key.replace('_', '-')}" for key in params if key not in taken]:
-            raise InputError(f"{versions.name} gives a score, and has no use for {', '.join(extra)}.")
+            raise InputError(f"{versions.name} is a kind of model that has no use for {', '.join(extra)}.")
+        if show and hasattr(runtime := model.unwrap_python_model().model, "watch"):
+            runtime.watch = lambda drafts: show(drafts[0])
         try:
             [output] = model.predict([request], params=dict(params))
         except ValueError as error:

@@ -8,8 +8,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from tuneloop.config import yaml
 from tuneloop.data.report import REASONS, DataReport
 from tuneloop.evaluation.gate import Pair
-from tuneloop.evaluation.job import Prediction, combine
-from tuneloop.evaluation.metrics import METRICS
+from tuneloop.evaluation.job import Prediction
+from tuneloop.evaluation.metrics import METRICS, overall
 from tuneloop.recipes import RECIPES
 from tuneloop.registry.lineage import Lineage
 from tuneloop.registry.verdict import Verdict
@@ -27,7 +27,7 @@ class Change(NamedTuple):
 
 def render(verdict: Verdict, pairs: Sequence[Pair], summary: Summary, data: DataReport, lineage: Lineage) -> str:
     def score(row: Prediction) -> float:
-        return combine([row.scores[verdict.metric]])
+        return overall(verdict.metric, [row.scores[verdict.metric]])
 
     judged, history = verdict.comparisons.get(verdict.metric), summary.history
     sign, recipe = -1 if judged and judged.better == "lower" else 1, RECIPES[lineage.params["recipe"]]

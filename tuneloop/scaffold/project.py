@@ -12,7 +12,7 @@ from tuneloop import user_code
 from tuneloop.config import chains, checks
 from tuneloop.config.params import NAME, NAME_RULE, Params
 from tuneloop.config.schema import FUNCTION
-from tuneloop.data import sources
+from tuneloop.data import selection, sources
 from tuneloop.errors import InputError, ParamsError, RunError
 from tuneloop.project import Project
 from tuneloop.scaffold import params_file, presets, samples
@@ -50,7 +50,8 @@ def create(folder: Path, choices: Choices) -> list[str]:
         user_code.find(project.root, "--reward", choices.reward)
 
     project.root.mkdir(parents=True, exist_ok=True)
-    paths = {project.path(each.data.train): folder / each.data.train for each in checked}
+    places = [term.location for each in checked for term in selection.parse(project, "train", each.data.train)]
+    paths = {project.path(place): folder / place for place in places if not sources.is_remote(project, place)}
     for path, shown in paths.items() if not choices.data else ():
         if path.name in samples.SAMPLES:
             samples.write(path)
@@ -86,7 +87,7 @@ def _pipelines(project: Project, choices: Choices) -> tuple[str, dict[str, Any]]
         if choices.model and "model.name" not in chains.references(pipeline):
             pipeline["model"]["name"] = _model(project, choices.model)
         if choices.data:
-            pipeline["data"]["train"] = _data_source(project, choices.data)
+            pipeline["data"]["train"] = _data_source(project, choices.data, pipeline)
         _add_reward(project, pipeline, choices)
     return comment, pipelines
 
@@ -111,15 +112,19 @@ def _name_for(folder: Path) -> str:
     return re.sub(r"^[^A-Za-z]+", "", re.sub(r"[^A-Za-z0-9_-]+", "-", folder.name))[:63] or "model"
 
 
-def _data_source(project: Project, text: str) -> str:
-    """`text` is taken from the working directory, or failing that from the new project."""
-    here = Project(Path.cwd())
-    if here.path(text).exists() or (sources.is_glob(here, text) and sources.matches(here, text)):
-        sources.check_readable(here, "--data", text)
-        return _from_project(project, text)
-    if not sources.is_hub_dataset(here, text):
-        sources.check_readable(project, "--data", text)
-    return text
+def _data_source(project: Project, text: str, pipeline: dict[str, Any]) -> str:
+    """Each location is taken from the working directory, or failing that from the new project."""
+    here, terms = Project(Path.cwd()), []
+    documents = "auto" if "text" in getattr(checks.recipe_of(pipeline), "roles", ("text",)) else None
+    for term in selection.parse(here, "train", text):
+        place = term.location
+        if here.path(place).exists() or (sources.is_glob(here, place) and sources.matches(here, place)):
+            sources.check_readable(here, "--data", place, documents)
+            place = _from_project(project, place)
+        elif not sources.is_remote(here, place):
+            sources.check_readable(project, "--data", place, documents)
+        terms.append(str(term._replace(location=place)))
+    return "|".join(terms)
 
 
 def _from_project(project: Project, text: str) -> str:

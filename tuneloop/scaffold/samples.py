@@ -142,6 +142,11 @@ def opening_row(random: Random) -> dict[str, str]:
     return {"prompt": random.choice(REVIEW_OPENINGS).format(product=product, bought=bought)}
 
 
+def text_row(random: Random) -> dict[str, str]:
+    made = ticket(random)
+    return {"text": f"{made.text} {_reply(made)['output']}"}
+
+
 def _reply(made: Ticket) -> dict[str, str]:
     reply = (
         f"We are sorry that your {made.product} {made.fault}. {PROMISES[made.wish]} Please quote order {made.order}."
@@ -155,6 +160,7 @@ SAMPLES: dict[str, Callable[[Random], dict[str, str]]] = {
     "ticket_replies.jsonl": reply_row,
     "ticket_preferences.jsonl": preference_row,
     "review_openings.jsonl": opening_row,
+    "ticket_texts.jsonl": text_row,
 }
 
 

@@ -47,10 +47,11 @@ def _registered(run: PipelineRun, versions: Versions, version: Version) -> evalu
     @contextmanager
     def opened() -> Iterator[tuple[Pretrained, Path]]:
         with versions.weights(version) as folder:
-            if bundle.gives_scores(folder) != run.recipe.scorer:
+            kind, takes_blocks = bundle.kind_of(folder), not bundle.spec_of(folder)["encoder_decoder"]
+            if kind != run.recipe.kind or (run.recipe.reads_corpus and not takes_blocks):
                 raise ParamsError(
-                    f"recipe: {name} is the champion, and only one of it and a {run.recipe.name} model writes text, so "
-                    "the two cannot be compared. Rename the pipeline."
+                    f"recipe: {name} is the champion, and it is another kind of model than {run.recipe.name} trains, "
+                    "so the two cannot be compared. Rename the pipeline."
                 )
             yield Pretrained(location=str(folder)), folder
 

@@ -47,7 +47,10 @@ def base_model(run: PipelineRun, data: Output) -> Subject:
     identity = digest([run.base.identity, data.digest(f"{DATA}/{SPEC}")])
     untrained = run.starts_from_chance or not run.recipe.scorer
     return Subject(
-        "evaluate the base model", identity, lambda: nullcontext((run.base, data.path / DATA)), untrained=untrained
+        f"evaluate {'the base model' if run.base.seed is None else 'the initial weights'}",
+        identity,
+        lambda: nullcontext((run.base, data.path / DATA)),
+        untrained=untrained,
     )
 
 
@@ -64,6 +67,7 @@ def plan_for(run: PipelineRun, data: Output, subject: Subject) -> Work:
             params.recipe,
             params.evaluate.decoding,
             params.evaluate.limit,
+            params.evaluate.draws,
             max_target_length,
             params.data.none_word,
         ],

@@ -17,13 +17,20 @@ def plan(run: PipelineRun) -> Work:
     def build(folder: Path) -> None:
         from tuneloop.data.preparation import prepare
 
-        prepare(run.recipe, run.params.data, run.sources, run.base, folder / DATA)
+        prepare(run.recipe, run.params, run.sources, run.base, folder / DATA)
 
+    base = run.base
     inputs = {
         "sources": {split: source.digest for split, source in run.sources.items()},
         "params": run.params.data.model_dump(exclude=LOCATIONS),
-        "recipe": run.params.recipe,
-        "model": [run.base.revision, run.base.trust_remote_code],
+        "recipe": [run.params.recipe, run.params.diffusion and run.params.diffusion.shift],
+        "model": [
+            base.revision,
+            base.trust_remote_code,
+            base.seed is None,
+            base.context,
+            base.config.get("vocab_size"),
+        ],
         "code": code_digest(__name__, RECIPES.paths[run.params.recipe]),
     }
     return Work("prepare", digest(inputs), (DATA,), build, run.artifacts)

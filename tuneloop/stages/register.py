@@ -156,7 +156,7 @@ class Candidate:
             weights_sha256=self.summary.weights_sha256,
             verdict=outcome,
             reason=decision.reason + note,
-            against=f"version {rival.version}" if rival else "chance" if run.starts_from_chance else "the base model",
+            against=f"version {rival.version}" if rival else run.untrained,
             metrics=read_metrics(self.scores.path),
             baseline=read_metrics(rival_scores.path),
             gate=run.params.gate,

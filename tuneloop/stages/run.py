@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
 
 from tuneloop.base_model import Base
 from tuneloop.cache.store import Store
 from tuneloop.config import chains
 from tuneloop.config.params import Params
 from tuneloop.config.schema import Pipeline
-from tuneloop.data import sources
+from tuneloop.data import selection
 from tuneloop.errors import ParamsError
 from tuneloop.project import Project, in_experiment
 from tuneloop.recipes import RECIPES
@@ -27,11 +30,13 @@ class PipelineRun:
         written, self.foreign = params.resolve(name, overrides)
         chains.in_order(params, [name], overrides)
         self.recipe = RECIPES[written.recipe]
-        self.sources = sources.resolve(project, written.data)
-        self.base = inputs.model(project, written.model)
+        self.sources = selection.resolve(project, written.data, self.recipe.documents(written.data))
+        seed = written.train.seed if written.model.from_scratch else None
+        using = {"seed": seed, "denoiser": self.recipe.kind == "denoiser"}
+        self.base = inputs.model(project, written.model).model_copy(update=using)
         self.params = self.recipe.fit(_fitted(written, self.base), self.base)
         reward, evaluate = written.reward and inputs.reward(project, written.reward, "reward"), written.evaluate
-        self.method = Method(reward=reward, ppo=written.ppo, dpo=written.dpo)
+        self.method = Method(reward=reward, ppo=written.ppo, dpo=written.dpo, diffusion=written.diffusion)
         self.test_reward = reward
         if evaluate.reward and evaluate.reward != written.reward:
             self.test_reward = inputs.reward(project, evaluate.reward, "evaluate.reward")
@@ -50,6 +55,23 @@ class PipelineRun:
     def starts_from_chance(self) -> bool:
         """Whether the base model is to become a scorer, and has no head for that yet."""
         return self.recipe.scorer and len(self.base.labels) != 1
+
+    @property
+    def stream(self) -> dict[str, Any] | None:
+        """Where a worker finds a corpus that is streamed."""
+        source = self.sources["train"]
+        return TypeAdapter(selection.Source).dump_python(source, mode="json") if source.streaming else None
+
+    @property
+    def untrained(self) -> str:
+        """What a candidate is held against when there is no champion."""
+        return (
+            "chance"
+            if self.starts_from_chance
+            else "the base model"
+            if self.base.seed is None
+            else "its initial weights"
+        )
 
     def is_current(self) -> bool:
         """Whether a run that started now would have the same params, and all that they name."""
@@ -74,6 +96,11 @@ def _fitted(params: Pipeline, base: Base) -> Pipeline:
         )
     if base.labels and not RECIPES[params.recipe].scorer:
         raise ParamsError(f"model.name: {name} gives scores, and {params.recipe} trains a model that writes text.")
+    if base.sees_ahead and RECIPES[params.recipe].kind == "writer":
+        raise ParamsError(
+            f"recipe: {name} attends both ways, so it would see each token that {params.recipe} asks it for. "
+            "Use diffusion, or a causal model."
+        )
     for key in ("precision", "export_precision"):
         if getattr(params.train, key) == "fp16" and base.overflows_in_fp16:
             raise ParamsError(f"train.{key}: T5 models such as {name} overflow in fp16. Use bf16 or fp32.")

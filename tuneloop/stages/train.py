@@ -6,14 +6,14 @@ from tuneloop import needs
 from tuneloop.cache.code import code_digest
 from tuneloop.cache.digests import digest
 from tuneloop.cache.store import Output, Work
-from tuneloop.data import DATA, SPEC, TRAIN, VALIDATION, trained_on
+from tuneloop.data import DATA, SPEC, STREAM, TRAIN, VALIDATION, trained_on
 from tuneloop.files import clone, remove
 from tuneloop.stages.relay import run_tracked
 from tuneloop.stages.run import PipelineRun
-from tuneloop.training.job import EPOCHS, MODEL, STEPS, SUMMARY, TrainJob
+from tuneloop.training.job import EPOCHS, MODEL, STEPS, SUMMARY, TrainJob, feed_for
 from tuneloop.training.strategies import STRATEGIES
 
-READS = tuple(f"{DATA}/{name}" for name in (TRAIN, VALIDATION, SPEC, trained_on.FILE))
+READS = tuple(f"{DATA}/{name}" for name in (TRAIN, VALIDATION, SPEC, trained_on.FILE, STREAM))
 # These change nothing in the output, so they can be changed between a failure and its retry.
 HOUSEKEEPING = {"checkpoint_steps", "checkpoint_minutes", "keep_checkpoints", "report_to"}
 FINISHED = "finished"
@@ -27,7 +27,13 @@ def plan(run: PipelineRun, data: Output) -> Work:
         "params": params.train.model_dump(exclude={"accelerate_config", *HOUSEKEEPING}),
         "method": run.method.identity,
         "files": list(run.foreign.files.values()),
-        "code": code_digest(__name__, TrainJob.module, objective, STRATEGIES.paths[params.train.strategy]),
+        "code": code_digest(
+            __name__,
+            TrainJob.module,
+            objective,
+            feed_for(params.data.streaming),
+            STRATEGIES.paths[params.train.strategy],
+        ),
     }
     fingerprint = digest(inputs)
 
@@ -60,5 +66,6 @@ def job_for(run: PipelineRun, data: Output, output: Path, workplace: Path) -> Tr
         data=data.path / DATA,
         workplace=workplace,
         method=run.method,
+        stream=run.stream,
         deepspeed_tuning=run.foreign.tuning,
     )

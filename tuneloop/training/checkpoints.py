@@ -8,6 +8,7 @@ from tuneloop.files import files_under, flush, remove
 from tuneloop.launch.events import Notice
 from tuneloop.launch.world import World
 from tuneloop.records import Record
+from tuneloop.training.feeds import Feed
 from tuneloop.training.job import History
 from tuneloop.training.strategies.base import Strategy
 
@@ -20,8 +21,8 @@ class Checkpoint(Record):
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, keep: int, world: World, strategy: Strategy) -> None:
-        self.folder, self.keep, self.world, self.strategy = folder, keep, world, strategy
+    def __init__(self, folder: Path, keep: int, world: World, strategy: Strategy, feed: Feed) -> None:
+        self.folder, self.keep, self.world, self.strategy, self.feed = folder, keep, world, strategy, feed
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08}"
@@ -34,6 +35,7 @@ class Checkpoints:
         self.world.barrier()
         try:
             self.strategy.save(draft)
+            self.feed.save(draft)
         except (OSError, RuntimeError) as error:
             # torch's writer hides the system's error behind one of its own.
             cause = error if isinstance(error, OSError) else error.__context__
@@ -61,6 +63,7 @@ class Checkpoints:
         for path in reversed(self._saved()):
             if history := _whole(path):
                 self.strategy.restore(path)
+                self.feed.restore(path)
                 self.world.emit(Notice(text=f"Resuming after step {history.step}."))
                 return history
             self.world.emit(Notice(text=f"The checkpoint {path} is damaged, and is passed over.", warning=True))

@@ -8,9 +8,8 @@ from pydantic import BaseModel, computed_field
 
 from tuneloop.base_model import Base
 from tuneloop.config.schema import Pipeline
-from tuneloop.loading import load_config
+from tuneloop.loading import class_of, load_config
 from tuneloop.recipes import RECIPES
-from tuneloop.runtime import auto_class
 from tuneloop.training import models
 from tuneloop.training.precision import DTYPES
 
@@ -40,13 +39,13 @@ def estimate(params: Pipeline, base: Base, precision: str, on_gpu: bool) -> Esti
     footprint = recipe.footprint(params)
     train, ranks, size = params.train, params.launch.world_size, DTYPES[precision].itemsize
     with torch.device("meta"):
-        model = auto_class(base.encoder_decoder, recipe.scorer).from_config(
-            load_config(base), trust_remote_code=base.trust_remote_code
-        )
+        config = load_config(base)
+        kind = class_of(base, config, base.encoder_decoder, recipe.scorer)
+        model = kind.from_config(config, trust_remote_code=base.trust_remote_code)
         blocks = list(models.blocks(model))
         matrices = [layer.get_parameter("weight") for layer in models.linear_layers(model).values()]
         outputs = sum(map(_width, models.linear_layers(model).values()))
-        vocabulary = 0 if recipe.scorer else model.get_output_embeddings().weight.shape[0]
+        vocabulary = 0 if recipe.scorer else model.get_input_embeddings().weight.shape[0]
         if params.model.lora:
             model = models.add_lora(model, params.model.lora, train.seed)
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)

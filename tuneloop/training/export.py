@@ -3,6 +3,7 @@
 import hashlib
 import shutil
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -50,13 +51,14 @@ def export(strategy: Strategy, folder: Path) -> None:
         # transformers scores the last token that is not padding, and would skip one that closes the text.
         usable = pad in range(model.get_input_embeddings().weight.shape[0]) and pad not in prompter.closing
         model.config.pad_token_id = pad if usable else None
-    else:
+    elif not prompter.spec.denoiser:
         model.generation_config = generation_config(model, prompter.stop_ids, pad)
     model.to(precision.for_export(job.train.export_precision, strategy.precision, model.num_parameters()))
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    for name in (SPEC_FILE, trained_on.FILE):
-        shutil.copyfile(job.data / name, folder / name)
+    shutil.copyfile(job.data / SPEC_FILE, folder / SPEC_FILE)
+    # A stream notes what it reads in the workplace.
+    trained_on.write_keys(folder, chain(trained_on.read_keys(job.data), trained_on.read_keys(job.workplace)))
 
 
 def export_epoch(strategy: Strategy, epoch: int) -> None:

@@ -30,7 +30,18 @@ class TrainJob(Job):
     workplace: Path
     """Outlasts an attempt, and holds the checkpoints and each epoch's export."""
     method: Method = Method()
+    stream: dict[str, Any] | None = None
+    """For a corpus that is streamed, its `Source` as JSON."""
     deepspeed_tuning: dict[str, Any] = {}
+
+    @property
+    def feed(self) -> str:
+        return feed_for(streaming=self.stream is not None)
+
+
+def feed_for(streaming: bool) -> str:
+    """The `module:class` path of what gives the batches."""
+    return "tuneloop.training.streamed:Streamed" if streaming else "tuneloop.training.feeds:Prepared"
 
 
 class Launched(BaseModel):
@@ -46,7 +57,7 @@ class Launched(BaseModel):
 
 
 class History(Record):
-    """Where a run stands. Data order and random draws follow from the step, so this is all the loop's state."""
+    """Where a run stands. Random draws follow from the step, as does the order of any data but a stream's."""
 
     steps: list[Step] = []
     validations: list[Validation] = []

@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import chain
 from statistics import fmean
 from threading import Event
 
 import torch
 
-from tuneloop.data import TRAIN, VALIDATION
+from tuneloop.data import VALIDATION
 from tuneloop.data.example import Example
 from tuneloop.data.token_files import Examples
 from tuneloop.errors import ParamsError, RunError, TransientError
@@ -16,37 +17,27 @@ from tuneloop.launch.events import Notice, Step, Validation
 from tuneloop.recipes.objectives.base import Objective
 from tuneloop.training.checkpoints import Checkpoints
 from tuneloop.training.export import export_epoch
+from tuneloop.training.feeds import Feed
 from tuneloop.training.job import History
 from tuneloop.training.ranks import Ranks
-from tuneloop.training.schedule import Schedule
 from tuneloop.training.strategies.base import Strategy
-
-ROWS_AT_ONCE = 4096
 
 
 class Loop:
-    def __init__(self, objective: Objective, strategy: Strategy, checkpoints: Checkpoints, stop: Event) -> None:
+    def __init__(
+        self, objective: Objective, strategy: Strategy, feed: Feed, checkpoints: Checkpoints, stop: Event
+    ) -> None:
         self.objective, self.strategy, self.checkpoints, self.stop = objective, strategy, checkpoints, stop
         self.job, self.world, self.params = strategy.job, strategy.world, strategy.job.train
-        self.examples = Examples(self.job.data / TRAIN)
-        self.held_out = Examples(self.job.data / VALIDATION)
-        self.schedule = Schedule(self.params, len(self.examples))
+        self.feed, self.schedule, self.held_out = feed, feed.schedule, Examples(self.job.data / VALIDATION)
         self.ranks, self.saved_at = Ranks(strategy), time.monotonic()
         if self.params.early_stopping and not self.held_out:
             raise ParamsError("train.early_stopping needs validation rows. Raise data.validation_fraction.")
 
     def begin(self) -> None:
         """Show the objective what it will meet, while the weights are still those that the run starts from."""
-
-        def examples() -> Iterator[list[Example]]:
-            for source, rows in (
-                (self.examples, self.schedule.rows_used()),
-                (self.held_out, range(len(self.held_out))),
-            ):
-                yield from (source.take(rows[at : at + ROWS_AT_ONCE]) for at in range(0, len(rows), ROWS_AT_ONCE))
-
         self.objective.eval()
-        self.objective.begin(examples(), self.ranks)
+        self.objective.begin(chain(self.feed.preview(), self.held_out.in_parts(range(len(self.held_out)))), self.ranks)
 
     def run(self, history: History) -> None:
         """Carry `history` on to the end of the run."""
@@ -65,6 +56,7 @@ class Loop:
             self.save_if_due(history)
         if history.step < self.schedule.total:
             self.world.emit(Notice(text=f"Stopping early after step {history.step}: validation loss has stalled."))
+        self.feed.finish()
         self.account_for_overflows(history)
 
     def account_for_overflows(self, history: History) -> None:
@@ -84,7 +76,7 @@ class Loop:
         began, rate = time.perf_counter(), self.schedule.learning_rate(step)
         torch.manual_seed(self.schedule.seed(step, self.world.rank))
         self.objective.eval()
-        batch = self.examples.take(self.schedule.rows(step))
+        batch = self.feed.batch(step)
         lesson = self.objective.lesson(batch, self.ranks, self.schedule.seed(step, 0), carried)
         self.objective.train()
         updates = [self.update(examples, rate, step) for examples in lesson.updates]
@@ -123,7 +115,7 @@ class Loop:
         late = time.monotonic() - self.saved_at > self.params.checkpoint_minutes * 60
         overdue, stopping = self.world.sum(late, self.stop.is_set())
         is_best = history.best is not None and history.best.step == history.step
-        periodic = history.step % (self.params.checkpoint_steps or math.inf) == 0
+        periodic = self.schedule.is_due(history.step, self.params.checkpoint_steps)
         if overdue or stopping or is_best or periodic or self.finished(history):
             self.checkpoints.save(history)
             self.saved_at = time.monotonic()

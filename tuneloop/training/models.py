@@ -7,11 +7,17 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from tuneloop.base_model import Pretrained
 from tuneloop.config.schema import LoraParams
 from tuneloop.errors import ParamsError, suggest
 from tuneloop.loading import load_network, load_with_new_head
 from tuneloop.runtime import Spec
+from tuneloop.scratch import with_weights
 from tuneloop.training.job import TrainJob
+
+
+def first_weights(job: TrainJob) -> Pretrained:
+    return with_weights(job.base, job.base.encoder_decoder, job.workplace / "initial")
 
 
 def load(job: TrainJob, dtype: torch.dtype | str = "auto") -> Any:
@@ -21,7 +27,7 @@ def load(job: TrainJob, dtype: torch.dtype | str = "auto") -> Any:
     can then take them a block at a time.
     """
     if not Spec.read(job.data).scorer:
-        model = load_network(job.base, job.base.encoder_decoder, dtype=dtype)
+        model = load_network(first_weights(job), job.base.encoder_decoder, dtype=dtype)
     else:
         model, fresh = load_with_new_head(job.base, dtype=dtype)
         _initialise(model, fresh, job.train.seed)
@@ -49,6 +55,7 @@ def add_lora(model: Any, lora: LoraParams, seed: int) -> Any:
         if not any(f".{name}".endswith(f".{target}") for name in layers):
             mend = suggest(target, short_names)
             raise ParamsError(f"model.lora.targets: there is no linear layer {target!r}. {mend}")
+    writing = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
     config = peft.LoraConfig(
         r=lora.r,
         lora_alpha=lora.alpha,  # type: ignore[arg-type]
@@ -56,7 +63,7 @@ def add_lora(model: Any, lora: LoraParams, seed: int) -> Any:
         target_modules=lora.targets or (sorted(layers) if head else "all-linear"),
         modules_to_save=head or None,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
-        task_type="SEQ_CLS" if head else "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
+        task_type="SEQ_CLS" if head else writing if model.can_generate() else None,
     )
     model = peft.get_peft_model(model, config)
     # Drawn again now that they are fp32, so that they are the same on every rank and whatever the base's dtype.

@@ -6,8 +6,6 @@ import numpy as np
 
 from tuneloop.config.schema import TrainParams
 
-VALIDATIONS = 5
-
 
 class Schedule:
     """Depends on neither the number of processes nor the steps already taken, so any run can resume anywhere."""
@@ -47,7 +45,13 @@ class Schedule:
         return self.peak * factor[self.params.lr_schedule]
 
     def validates(self, step: int) -> bool:
-        return step == self.total or step % (self.params.validation_steps or math.ceil(self.total / VALIDATIONS)) == 0
+        return step == self.total or self.is_due(step, self.params.validation_steps)
+
+    def is_due(self, step: int, interval: float | None) -> bool:
+        """An interval below 1 is a share of the run, rounded up to whole steps."""
+        if interval is None:
+            return False
+        return step % (interval if interval >= 1 else max(1, math.ceil(round(interval * self.total, 6)))) == 0
 
     def seed(self, step: int, rank: int) -> int:
         """Each rank draws its own dropout. What all must draw alike has the first one's seed."""

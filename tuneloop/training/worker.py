@@ -15,6 +15,7 @@ from tuneloop.recipes.objectives.base import Objective, Setting
 from tuneloop.training import models, precision
 from tuneloop.training.checkpoints import Checkpoints
 from tuneloop.training.export import export, weights_sha256
+from tuneloop.training.feeds import Feed
 from tuneloop.training.job import MODEL, STEPS, SUMMARY, Launched, Summary, TrainJob
 from tuneloop.training.loop import Loop
 from tuneloop.training.strategies import STRATEGIES
@@ -28,6 +29,7 @@ def train(job: TrainJob, world: World) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     strategy = STRATEGIES[job.train.strategy](job, world, precision.choose(job.train.precision, world.device, job.base))
+    world.from_leader(lambda: models.first_weights(job))
     objective = _objective(strategy)
     trained = sum(weight.numel() for weight in trainable(objective).values())
     total = sum(weight.numel() for weight in set(objective.parameters()) - set(objective.frozen_copy()))
@@ -35,8 +37,9 @@ def train(job: TrainJob, world: World) -> None:
     setting = f"{job.train.strategy}, {world.size} × {world.device.type}, {strategy.precision}"
     world.emit(Notice(text=f"Training {trained:,} of {total:,} parameters ({setting})."))
 
-    checkpoints = Checkpoints(job.workplace / "checkpoints", job.train.keep_checkpoints, world, strategy)
-    loop = Loop(objective, strategy, checkpoints, stop)
+    feed: Feed = resolve_name(job.feed)(job, world)
+    checkpoints = Checkpoints(job.workplace / "checkpoints", job.train.keep_checkpoints, world, strategy, feed)
+    loop = Loop(objective, strategy, feed, checkpoints, stop)
     loop.begin()
     history = checkpoints.resume()
     history.launches.append(_launched(strategy, history.step + 1))

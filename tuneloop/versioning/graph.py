@@ -10,7 +10,7 @@ from tuneloop.cache.store import manifest_name
 from tuneloop.config import chains
 from tuneloop.config.params import Params
 from tuneloop.config.schema import RECIPE_SECTIONS, RewardParams
-from tuneloop.data import DATA, SPEC, TEST, TRAIN, VALIDATION, sources, trained_on
+from tuneloop.data import DATA, SPEC, STREAM, TEST, TRAIN, VALIDATION, selection, sources, trained_on
 from tuneloop.evaluation.job import METRICS_FILE, PREDICTIONS
 from tuneloop.project import Project
 from tuneloop.registry import verdict
@@ -67,8 +67,13 @@ def _stages(project: Project, params: Params, name: str) -> dict[str, Stage]:
     functions = [path for own in pipeline.evaluate.metrics for path in _code(project, "evaluate.metrics", own.function)]
     # The gate may name a function of the user's, and evaluation then has to call it.
     gate = ["gate"] if pipeline.evaluate.metrics else []
-    data = [_dependency(project, f"{name}.data.{split}", text) for split, text in pipeline.data.sources.items()]
-    training_data = made(*(f"{DATA}/{file}" for file in (TRAIN, VALIDATION, SPEC, trained_on.FILE)))
+    data = [
+        _dependency(project, term.location, f"{name}.data.{split}" if term.location == text else None)
+        for split, text in pipeline.data.sources.items()
+        for term in selection.parse(project, split, text)
+    ]
+    streamed = [STREAM] * pipeline.data.streaming
+    training_data = made(*(f"{DATA}/{file}" for file in (TRAIN, VALIDATION, SPEC, trained_on.FILE, *streamed)))
     built = [
         stage(
             "prepare",
@@ -126,12 +131,12 @@ def _is_folder(project: Project, text: str) -> bool:
     return project.path(text).is_dir()
 
 
-def _dependency(project: Project, key: str, text: str) -> str | None:
+def _dependency(project: Project, text: str, key: str | None) -> str | None:
     """What DVC can watch for a source. With nothing to watch, the stage must look for itself each time."""
-    if sources.is_hub_dataset(project, text):
+    if sources.is_remote(project, text):
         return None
     if sources.is_glob(project, text) or text.startswith("~"):
         fixed = Path(*takewhile(lambda part: not glob.has_magic(part), Project(Path()).path(text).parts))
         return None if project.root.is_relative_to(project.path(str(fixed)).resolve()) else fixed.as_posix()
     # A reference, so that `dvc exp run -S` can point it at other data.
-    return f"${{pipelines.{key}}}"
+    return f"${{pipelines.{key}}}" if key else text

@@ -1,12 +1,12 @@
 """One worker's share of the test rows, and the means to load the models that answer them."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tuneloop.base_model import Pretrained
 from tuneloop.data.example import Example
@@ -18,9 +18,10 @@ from tuneloop.launch.world import World
 from tuneloop.loading import load_network
 from tuneloop.recipes import RECIPES
 from tuneloop.recipes.encoders import Encoder
+from tuneloop.recipes.objectives.base import E
 from tuneloop.recipes.objectives.likelihood import Likelihood
 from tuneloop.rewards.exchange import Exchange
-from tuneloop.runtime import Decoding, Generation, Generator, Prompter, serving_dtype
+from tuneloop.runtime import Decoding, Generation, Generator, Prompter, in_batches, serving_dtype
 
 SEED = 0
 
@@ -71,27 +72,30 @@ class Exam:
         kind: type[Likelihood] = resolve_name(RECIPES[self.job.recipe].likelihood(self.prompter.spec.encoder_decoder))
         return kind(network).eval()
 
+    def log_likelihoods(
+        self, model: Likelihood, examples: Sequence[Example], temperature: float = 1, shown: bool = False
+    ) -> list[float]:
+        return self.measure(lambda batch: model.log_likelihoods(batch, temperature), examples, shown)
+
     @torch.no_grad()
-    def log_likelihoods(self, model: Likelihood, examples: Sequence[Example], temperature: float = 1) -> list[float]:
-        order, size = (
-            sorted(range(len(examples)), key=lambda at: -len(examples[at].input_ids)),
-            self.job.launch.micro_batch_size,
-        )
-        found: dict[int, float] = {}
-        for start in range(0, len(order), size):
-            batch = order[start : start + size]
-            found.update(
-                zip(batch, model.log_likelihoods([examples[at] for at in batch], temperature).tolist(), strict=True)
-            )
-            self.world.beat()
-        if not all(map(math.isfinite, found.values())):
-            raise RunError("The model's loss on a test row is not finite. Lower train.learning_rate.")
-        return [found[at] for at in range(len(examples))]
+    def measure(self, work: Callable[[list[E]], Tensor], examples: Sequence[E], shown: bool = False) -> list[float]:
+        """A loss or a likelihood for each example. `shown` reports the progress."""
+        done = 0
+
+        def one_batch(batch: list[E]) -> list[float]:
+            nonlocal done
+            values, done = work(batch), done + len(batch)
+            if not values.isfinite().all():
+                raise RunError("The model's loss on a test row is not finite. Lower train.learning_rate.")
+            self.world.emit(Progress(done=done, total=len(examples))) if shown else self.world.beat()
+            return values.tolist()
+
+        return in_batches(one_batch, examples, self.job.launch.micro_batch_size, lambda row: len(row.input_ids))
 
     def gains(self, ours: Sequence[float], examples: Sequence[Example], temperature: float = 1) -> list[float] | None:
         """ln π − ln π_ref of each example, from ln π. None if the reference is not to be had."""
         if self.job.untrained:
-            return [0.0] * len(ours)
+            return [0.0] * len(examples)
         if not self.job.reference:
             return None
         theirs = self.log_likelihoods(self.likelihood(self.load(self.job.reference)), examples, temperature)

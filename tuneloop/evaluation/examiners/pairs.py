@@ -23,7 +23,7 @@ def examine_scorer(exam: Exam) -> None:
         for (_, result), chosen, rejected in zip(batch, scores[::2], scores[1::2], strict=True):
             if not math.isfinite(chosen - rejected):
                 raise RunError("The model's score for a test row is not finite. Lower train.learning_rate.")
-            result.measured = {"chosen": chosen, "rejected": rejected, "margin": chosen - rejected}
+            result.measured = _sides(chosen, rejected)
         exam.world.emit(Progress(done=min(start + size, len(pairs)), total=len(pairs)))
 
 
@@ -39,7 +39,11 @@ def examine_policy(exam: Exam) -> None:
     del model, network
     if gains := exam.gains(ours, sides):
         for answer, chosen, rejected in zip(answers, gains[::2], gains[1::2], strict=True):
-            answer.result.measured |= {"chosen": chosen, "rejected": rejected, "margin": chosen - rejected}
+            answer.result.measured |= _sides(chosen, rejected)
+
+
+def _sides(chosen: float, rejected: float) -> dict[str, float]:
+    return {"chosen": chosen, "rejected": rejected, "margin": chosen - rejected}
 
 
 def _can_read(exam: Exam, row: Row) -> bool:

@@ -1,9 +1,11 @@
 """A score for each example. A new metric is an object in this package and a line in this table."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from tuneloop.config.schema import EvaluateParams
+from tuneloop.evaluation.score import LARGEST_EXPONENT, Score, combine
 from tuneloop.plugins import Plugins
 
 if TYPE_CHECKING:
@@ -12,6 +14,8 @@ if TYPE_CHECKING:
 METRICS: "Plugins[Metric]" = Plugins(
     loss="tuneloop.evaluation.metrics.likelihood:LOSS",
     loss_per_byte="tuneloop.evaluation.metrics.likelihood:LOSS_PER_BYTE",
+    nelbo="tuneloop.evaluation.metrics.likelihood:NELBO",
+    perplexity="tuneloop.evaluation.metrics.likelihood:PERPLEXITY",
     rouge1="tuneloop.evaluation.metrics.text:ROUGE_1",
     rouge2="tuneloop.evaluation.metrics.text:ROUGE_2",
     rougeL="tuneloop.evaluation.metrics.text:ROUGE_L",
@@ -32,6 +36,15 @@ METRICS: "Plugins[Metric]" = Plugins(
     distinct2="tuneloop.evaluation.metrics.diversity:DISTINCT_2",
 )
 OF_A_REWARD = ("reward", "positive_rate")
+
+
+def is_exponential(name: str) -> bool:
+    return name in METRICS and METRICS[name].exponential
+
+
+def overall(name: str, scores: Iterable[Score]) -> float:
+    """A metric's value on some rows."""
+    return math.exp(min(combine(scores), LARGEST_EXPONENT)) if is_exponential(name) else combine(scores)
 
 
 def built_in(of_recipe: Sequence[str], evaluate: EvaluateParams) -> list[str]:

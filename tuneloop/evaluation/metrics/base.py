@@ -4,10 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from tuneloop.evaluation.job import Prediction, Score
+from tuneloop.evaluation.job import Prediction
+from tuneloop.evaluation.score import Score
 
 Better = Literal["higher", "lower"] | None
 """None for a metric that only describes, which a guard can bound but a gate cannot improve."""
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+"""Scripts that put no spaces between words, and so are scored by character."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Metric:
     """Whether it is a distance from the base model, whose own score is then no yardstick."""
     together: Callable[[Sequence[Prediction]], Sequence[Score]] | None = None
     """For a metric in which one row's score depends on the others."""
+    exponential: bool = False
+    """Whether its value is e to the power of its combined scores."""
 
     def scores(self, rows: Sequence[Prediction]) -> Sequence[Score | None]:
         return self.together(rows) if self.together else list(map(self.score, rows))

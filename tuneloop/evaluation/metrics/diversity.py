@@ -10,11 +10,12 @@ from itertools import pairwise
 
 import regex
 
-from tuneloop.evaluation.job import Prediction, Score
-from tuneloop.evaluation.metrics.base import Metric
+from tuneloop.evaluation.job import Prediction
+from tuneloop.evaluation.metrics.base import UNSPACED, Metric
+from tuneloop.evaluation.score import Score
 
 # A word; or one sign, or one character of a script that puts no spaces between words.
-WORD = regex.compile(r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]]+|\S", regex.V1)
+WORD = regex.compile(rf"[\w--{UNSPACED}]+|\S", regex.V1)
 
 
 def _bigrams(text: str) -> list[tuple[str, ...]]:

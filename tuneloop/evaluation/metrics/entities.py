@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from tuneloop.data.entities import Answer, Entity, read
-from tuneloop.evaluation.job import Prediction, Score
+from tuneloop.evaluation.job import Prediction
 from tuneloop.evaluation.metrics.base import Metric
+from tuneloop.evaluation.score import Score
 
 Counts = Callable[[set[Entity], set[Entity]], Score]
 

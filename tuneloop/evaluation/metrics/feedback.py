@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from tuneloop.evaluation.job import Prediction, Score
+from tuneloop.evaluation.job import Prediction
 from tuneloop.evaluation.metrics.base import Better, Metric
+from tuneloop.evaluation.score import Score
 
 
 def _measured(name: str, better: Better, scale: float = 1) -> Metric:

@@ -1,7 +1,13 @@
-"""Cross-entropy on the reference, in nats. A row that a model cannot take has none."""
+"""Cross-entropy on the reference, in nats, or a diffusion model's bound on it.
 
-from tuneloop.evaluation.job import Prediction, Score
+A row that a model cannot take has none.
+"""
+
+from dataclasses import replace
+
+from tuneloop.evaluation.job import Prediction
 from tuneloop.evaluation.metrics.base import Metric
+from tuneloop.evaluation.score import Score
 
 
 def _per_token(row: Prediction) -> Score | None:
@@ -14,3 +20,5 @@ def _per_byte(row: Prediction) -> Score | None:
 
 LOSS = Metric(_per_token, "lower", across_tokenizers="loss_per_byte")
 LOSS_PER_BYTE = Metric(_per_byte, "lower")
+NELBO = LOSS
+PERPLEXITY = replace(LOSS, exponential=True)

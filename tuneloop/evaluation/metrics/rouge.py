@@ -9,10 +9,10 @@ import regex
 from nltk.stem.porter import PorterStemmer
 from rouge_score.rouge_scorer import RougeScorer
 
+from tuneloop.evaluation.metrics.base import UNSPACED
+
 KINDS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 
-# Scripts that put no spaces between words are scored by character.
-UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 TOKEN = regex.compile(
     rf"{UNSPACED}\p{{M}}*|[[\p{{L}}\p{{N}}]--{UNSPACED}][[\p{{L}}\p{{N}}\p{{M}}]--{UNSPACED}]*", regex.V1
 )

@@ -2,8 +2,9 @@
 
 import unicodedata
 
-from tuneloop.evaluation.job import Prediction, Score
+from tuneloop.evaluation.job import Prediction
 from tuneloop.evaluation.metrics.base import Metric
+from tuneloop.evaluation.score import Score
 
 
 def _rouge(kind: str) -> Metric:

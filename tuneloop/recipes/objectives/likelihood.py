@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tuneloop.data.example import IGNORED, Example
 from tuneloop.recipes.objectives.base import Objective
+from tuneloop.runtime import logits_at
 
 
 class Predicted(NamedTuple):
@@ -28,20 +29,10 @@ class Predicted(NamedTuple):
 
 
 def at_targets(network: Any, targets: Tensor, **inputs: Any) -> Predicted:
-    """Run the model, with logits only where `targets` (rows, positions) is not ignored.
-
-    The positions are picked just before the head, so whatever the model does around its head, such as scaling or
-    soft-capping, still happens.
-    """
-    wanted, states = targets != IGNORED, []
-
-    def pick(head: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
-        states.append(args[0][wanted.to(args[0].device)])
-        return (states[0][None],)
-
-    with network.get_output_embeddings().register_forward_pre_hook(pick):
-        logits = network(**inputs, use_cache=False).logits[0]
-    return Predicted(states[0], logits.float(), targets[wanted])
+    """Run the model, with logits only where `targets` (rows, positions) is not ignored."""
+    wanted = targets != IGNORED
+    logits, states = logits_at(network, wanted, **inputs)
+    return Predicted(states, logits, targets[wanted])
 
 
 class Likelihood(Objective):

@@ -1,0 +1,78 @@
+"""Masked diffusion (MDLM, LLaDA, Dream), on the blocks of a corpus or on responses to prompts."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from tuneloop.config.problems import Problem
+from tuneloop.config.schema import DiffusionParams, Pipeline
+from tuneloop.data.columns import USUAL_NAMES, Columns, map_columns
+from tuneloop.recipes.pretrain import Pretrain
+from tuneloop.recipes.sft import Sft
+
+if TYPE_CHECKING:
+    from tuneloop.base_model import Base
+    from tuneloop.runtime import Spec
+
+SIDES = (("instruction", "input"), ("output",))
+
+
+class Diffusion(Sft):
+    name = "diffusion"
+    roles = ("text", *Sft.roles)
+    usual_names = {
+        **USUAL_NAMES,
+        "input": tuple(n for n in USUAL_NAMES["input"] if n not in Pretrain.usual_names["text"]),
+    }
+    metrics = ("nelbo", "perplexity", "loss_per_byte")
+    learning_rate = 1e-4
+    lora_learning_rate = 5e-4
+    sections = ("diffusion",)
+    epochs = 1.0
+    kind = "denoiser"
+    reads_corpus = True
+    answers_tests = False
+    examiner = "tuneloop.evaluation.examiners.bounds:examine"
+    curves = {"loss": "in nats a token. Validation is the likelihood bound, whatever the weights in training"}
+
+    def check(self, pipeline: Pipeline) -> Iterator[Problem]:
+        if "text" in pipeline.data.columns and len(pipeline.data.columns) > 1:
+            yield Problem(("data", "columns"), "name a text, or a prompt and a response, but not both.")
+        if pipeline.evaluate.num_beams > 1:
+            yield Problem(("evaluate", "num_beams"), "a diffusion model has no beams. Remove it.")
+
+    def complete(self, pipeline: Pipeline) -> Pipeline:
+        return pipeline.but(diffusion=pipeline.diffusion or DiffusionParams())
+
+    def columns(self, source: str, present: Sequence[str], given: Mapping[str, str]) -> Columns:
+        """Prompts and responses where the rows have both, and otherwise a corpus."""
+        names = {column.strip().lower() for column in present}
+        prompts, responses = ({name for role in roles for name in self.usual_names[role]} for roles in SIDES)
+        found = (names & prompts and names & responses) or names & {"messages", "input_ids"}
+        if "text" in given or not (given or found):
+            return Pretrain().columns(source, present, given)
+        return map_columns(source, present, {role: self.usual_names[role] for role in Sft.roles}, given, self.shapes)
+
+    def choose_template(self, wanted: str, columns: Columns, has_chat_template: bool) -> str:
+        return "text" if "text" in columns else super().choose_template(wanted, columns, has_chat_template)
+
+    def describe(self, spec: "Spec", pipeline: Pipeline, base: "Base") -> "Spec":
+        assert pipeline.diffusion
+        shift = pipeline.diffusion.shift
+        return replace(spec, shifted=_is_shifted(base) if shift is None else shift)
+
+    def objective(self, encoder_decoder: bool) -> str:
+        return "tuneloop.recipes.objectives.diffusion:DiffusionObjective"
+
+
+def _is_shifted(base: "Base") -> bool:
+    """A causal model keeps its alignment, as Dream does. A masked LM has none, and nor has LLaDA."""
+    from tuneloop.loading import is_masked_lm, load_config
+    from tuneloop.runtime import Spec
+
+    if base.inherited and (taught := Spec.read(base.inherited)).denoiser:
+        return taught.shifted
+    return not is_masked_lm(load_config(base)) and not base.config.get("model_type", "").lower().startswith("llada")
+
+
+RECIPE = Diffusion()

@@ -1,0 +1,26 @@
+"""Next-token training on the blocks of a corpus, from scratch or continued."""
+
+from tuneloop.data.columns import Columns
+from tuneloop.recipes.base import Recipe
+
+
+class Pretrain(Recipe):
+    name = "pretrain"
+    roles = ("text",)
+    usual_names = {"text": ("text", "content", "document")}
+    shapes = (("text",),)
+    templates = ()
+    metrics = ("loss", "perplexity", "loss_per_byte")
+    learning_rate = 5e-5
+    lora_learning_rate = 3e-4
+    encoder_decoder = False
+    epochs = 1.0
+    reads_corpus = True
+    answers_tests = False
+    examiner = "tuneloop.evaluation.examiners.blocks:examine"
+
+    def choose_template(self, wanted: str, columns: Columns, has_chat_template: bool) -> str:
+        return "text"
+
+
+RECIPE = Pretrain()

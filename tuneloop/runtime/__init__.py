@@ -1,0 +1,54 @@
+"""Templating, generation and scoring, the same for training data, evaluation and serving.
+
+This folder is copied into every registered version, under another name. So it imports nothing else from tuneloop, and
+its own modules only relatively.
+"""
+
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoTokenizer
+
+from .decoding import Decoding
+from .denoising import Denoiser
+from .generation import Generator, continuations, generation_config
+from .networks import auto_class, denoiser_class, in_batches, logits_at, longest_input, serving_dtype
+from .prompts import Generation, Prompter
+from .scoring import Scorer, class_logits, classify
+from .spec import SPEC_FILE, Spec
+from .unmasking import Unmasker, Unmasking
+
+__all__ = [
+    "SPEC_FILE",
+    "Decoding",
+    "Denoiser",
+    "Generation",
+    "Generator",
+    "Prompter",
+    "Scorer",
+    "Spec",
+    "Unmasker",
+    "Unmasking",
+    "auto_class",
+    "class_logits",
+    "classify",
+    "continuations",
+    "denoiser_class",
+    "generation_config",
+    "in_batches",
+    "load",
+    "logits_at",
+    "longest_input",
+    "serving_dtype",
+]
+
+
+def load(folder: Path) -> Generator | Scorer | Unmasker:
+    """An exported model, on a GPU if there is one."""
+    spec, device = Spec.read(folder), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    trust = spec.trust_remote_code
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+    kind = denoiser_class(config) if spec.denoiser else auto_class(spec.encoder_decoder, spec.scorer)
+    network = kind.from_pretrained(folder, dtype=serving_dtype(device), trust_remote_code=trust)
+    prompter = Prompter(spec, AutoTokenizer.from_pretrained(folder, trust_remote_code=trust))
+    return (Unmasker if spec.denoiser else Scorer if spec.scorer else Generator)(network.to(device), prompter)

@@ -1,0 +1,238 @@
+"""Raw inputs to the ids that a model is fed, and its ids back to text."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from string import Formatter
+from typing import Any
+
+from jinja2 import TemplateError
+
+from .spec import Spec
+
+ROLES = ("system", "instruction", "input", "messages")
+MARKER = "tuneloop0marker"
+
+ALPACA = (
+    "Below is an instruction that describes a task. Write a response that appropriately completes the "
+    "request.\n\n### Instruction:\n{instruction}\n\n### Response:"
+)
+ALPACA_WITH_INPUT = (
+    "Below is an instruction that describes a task, paired with an input that provides further context. "
+    "Write a response that appropriately completes the request.\n\n### Instruction:\n{instruction}\n\n"
+    "### Input:\n{input}\n\n### Response:"
+)
+# Conversations, for a tokenizer that has no chat template of its own.
+TRANSCRIPT = (
+    "{{ bos_token or '' }}{% for turn in messages %}{{ turn.role | capitalize ~ ':\n' ~ turn.content }}"
+    "{{ eos_token if turn.role == 'assistant' }}{{ '\n\n' }}{% endfor %}"
+    "{{ 'Assistant:\n' if add_generation_prompt }}"
+)
+
+Messages = list[dict[str, str]]
+Input = str | Mapping[str, Any] | Sequence[Mapping[str, str]]
+
+
+@dataclass(frozen=True)
+class Generation:
+    text: str
+    ids: list[int]
+    """With the stop token, if one came."""
+    stopped: bool
+
+
+class Prompter:
+    """Turns a raw input into the ids that the model is fed."""
+
+    def __init__(self, spec: Spec, tokenizer: Any) -> None:
+        self.spec = spec
+        self.tokenizer = tokenizer
+        self.conversational = spec.template in ("chat", "transcript")
+
+    def ids(self, raw: Input) -> list[int]:
+        return self.fit(raw)[0]
+
+    def fit(self, raw: Input) -> tuple[list[int], bool]:
+        """The ids, and whether the input was cut to get them."""
+        if self.spec.continues:
+            # Blocks have no special tokens but the one between texts, which is all that precedes a new one.
+            return self.tokenize(self.text(raw)) or [self.end_of_turn], False
+        fields, limit = self._fields(raw), self.spec.max_length
+        ids = self._ids(fields)
+        cut = len(ids) > limit and (self.spec.cuts_input or self.spec.encoder_decoder)
+        while self.spec.cuts_input and len(ids) > limit:
+            text = fields.get("input", "").lstrip()
+            spans = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True).offset_mapping
+            if len(spans) <= len(ids) - limit:
+                raise ValueError(f"The prompt leaves no room for the input within data.max_length, {limit} tokens.")
+            fields["input"] = text[: min(spans[limit - len(ids)][0], len(text) - 1)]
+            ids = self._ids(fields)
+        if len(ids) > limit and self.spec.encoder_decoder:
+            ids = list(self.tokenizer(self.text(fields), truncation=True, max_length=limit).input_ids)
+        return ids, cut
+
+    def _ids(self, raw: Input) -> list[int]:
+        text = self.text(raw)
+        if self.spec.encoder_decoder:
+            return list(self.tokenizer(text, verbose=False).input_ids)
+        ids = self.tokenize(text)
+        bos = [token for token in self._frame[0][:1] if token == self.tokenizer.bos_token_id]
+        return ids if self.conversational or ids[:1] == bos else bos + ids
+
+    def tokenize(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def generation(self, ids: list[int], after: Sequence[int] = ()) -> Generation:
+        """What was generated, up to its first stop token. A text that is carried on may go on in mid-word."""
+        end = next((at for at, token in enumerate(ids) if token in self.stop_ids), None)
+        before = list(after) if self.spec.continues else []
+        opening, whole = self.decode(before), self.decode(before + ids[:end])
+        text = whole.removeprefix(opening) if whole.startswith(opening) else self.decode(ids[:end])
+        text = text.replace(self.spec.line_break, "\n")
+        return Generation(text, ids if end is None else ids[: end + 1], stopped=end is not None)
+
+    def exchange(self, raw: Input | None, response: str, limit: int) -> tuple[list[int], bool]:
+        """The ids that a scorer reads, and whether they were cut to `limit`.
+
+        The prompt gives way first, from its start, until it has only half of the room.
+        """
+        opening = [] if self.conversational and raw is not None else self._frame[0]
+        prompt, answer = self.tokenize(self.text(raw)) if raw is not None else [], self.tokenize(response)
+        room = limit - len(opening) - len(self.closing)
+        kept = min(len(prompt), max(room - len(answer), room // 2))
+        ids = [*opening, *prompt[len(prompt) - kept :], *answer[: room - kept], *self.closing]
+        return ids, len(prompt) + len(answer) > room
+
+    def text(self, raw: Input) -> str:
+        if self.spec.continues:
+            return self._opening(raw)
+        if self.conversational:
+            return self.render(self.messages(raw))
+        fields = self._fields(raw)
+        if "messages" in fields:
+            fields = self._single_turn(fields["messages"])
+        system, instruction, context = (fields.get(role, "") for role in ("system", "instruction", "input"))
+        prefix = self.spec.prefix
+        match self.spec.template:
+            case "plain":
+                text = _paragraphs(system, prefix + _paragraphs(instruction, context))
+                # A causal model needs a sign that the prompt is over.
+                return text if self.spec.encoder_decoder or text[-1].isspace() else text + "\n"
+            case "alpaca":
+                form = ALPACA_WITH_INPUT if instruction and context else ALPACA
+                return _paragraphs(system, form.format(instruction=prefix + (instruction or context), input=context))
+        if unused := fields.keys() - {name for _, name, _, _ in Formatter().parse(self.spec.template)}:
+            raise ValueError(
+                f"The template has no {{{min(unused)}}}, so that text would be lost. Add it, or leave it out."
+            )
+        return prefix + self.spec.template.format(system=system, instruction=instruction, input=context)
+
+    def messages(self, raw: Input) -> Messages:
+        fields = self._fields(raw)
+        request = _paragraphs(fields.get("instruction", ""), fields.get("input", ""))
+        turns = [dict(turn) for turn in fields.get("messages", [])]
+        if request:
+            turns.append({"role": "user", "content": request})
+        if "system" in fields:
+            turns.insert(0, {"role": "system", "content": fields["system"]})
+        if first := next((turn for turn in turns if turn["role"] == "user"), None):
+            first["content"] = self.spec.prefix + first["content"]
+        return turns
+
+    def render(self, messages: Messages, ask: bool = True) -> str:
+        template = TRANSCRIPT if self.spec.template == "transcript" else None
+        try:
+            text = self.tokenizer.apply_chat_template(
+                messages, chat_template=template, add_generation_prompt=ask, tokenize=False
+            )
+        except TemplateError as error:
+            raise ValueError(f"The model's chat template refuses this conversation: {error}") from error
+        return str(text)
+
+    @cached_property
+    def end_of_turn(self) -> int:
+        """The token that ends a response: the one that the chat template puts there, or else EOS."""
+        if self.conversational:
+            turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARKER}]
+            for token in self.tokenize(self.render(turns, ask=False).partition(MARKER)[2]):
+                if token in self.tokenizer.added_tokens_decoder and self.tokenizer.decode([token]).strip():
+                    return token
+        if self.tokenizer.eos_token_id is None:
+            raise ValueError("The tokenizer has no end-of-sequence token, so a response could never stop.")
+        return int(self.tokenizer.eos_token_id)
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        return sorted({self.end_of_turn, self.tokenizer.eos_token_id} - {None})
+
+    @cached_property
+    def vocabulary(self) -> str:
+        """A hash that is equal for two tokenizers when their ids mean the same."""
+        return hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()
+
+    @cached_property
+    def closing(self) -> list[int]:
+        """What ends a text that is scored."""
+        return self._frame[1] or [self.end_of_turn]
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before a text, and after it."""
+        ids, bare = self.tokenizer("a").input_ids, self.tokenize("a")
+        start = ids.index(bare[0])
+        return ids[:start], ids[start + len(bare) :]
+
+    def _fields(self, raw: Input) -> dict[str, Any]:
+        """The input by role, without its blanks."""
+        if not isinstance(raw, Mapping):
+            raw = {self.spec.text_role if isinstance(raw, str) else "messages": raw}
+        if unknown := [key for key in raw if key not in ROLES]:
+            raise ValueError(f"Unknown input keys {unknown}. The roles are: {', '.join(ROLES)}.")
+        fields = {role: checked(role, value) for role, value in raw.items() if not is_blank(value)}
+        if not fields.keys() - {"system"}:
+            raise ValueError("An input is empty.")
+        if self.spec.instruction and "input" in fields:
+            fields.setdefault("instruction", self.spec.instruction)
+        return fields
+
+    def _opening(self, raw: Input) -> str:
+        """The text to carry on, which may be empty."""
+        if isinstance(raw, Mapping) and raw.keys() in ({"text"}, {"input"}):
+            [raw] = raw.values()
+        if not isinstance(raw, str):
+            raise ValueError("This model carries on a text. Send it a string, or {text: …}.")
+        return raw
+
+    def _single_turn(self, messages: Messages) -> dict[str, str]:
+        if [turn["role"] for turn in messages] not in (["user"], ["system", "user"]):
+            raise ValueError("This model was not trained on conversations: send it one user message.")
+        return {self.spec.text_role if t["role"] == "user" else "system": t["content"] for t in messages}
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def checked(role: str, value: Any) -> Any:
+    if role != "messages":
+        if not isinstance(value, str):
+            raise ValueError(f"{role} must be a string, not {type(value).__name__}.")
+        return value
+    try:
+        if turns := [{"role": turn["role"] + "", "content": turn["content"] + ""} for turn in value]:
+            return turns
+    except (TypeError, KeyError, IndexError):
+        pass
+    raise ValueError("An input is a string, a dictionary by role, or a list of {role, content} messages.")
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text)

@@ -1,0 +1,49 @@
+"""What is stored beside a model's weights about how to use them."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+SPEC_FILE = "tuneloop.json"
+
+
+@dataclass(frozen=True)
+class Spec:
+    recipe: str
+    encoder_decoder: bool
+    template: str
+    """`alpaca`, `chat`, `transcript`, `plain`, a format string, or `text` for a model that was trained on blocks."""
+    max_length: int
+    prefix: str = ""
+    text_role: str = "input"
+    """The role that a bare string fills."""
+    instruction: str = ""
+    """For an input that comes without one."""
+    cuts_input: bool = False
+    """Whether the `input` field is shortened until the prompt fits `max_length`."""
+    line_break: str = "\n"
+    """What stands for a new line in a response."""
+    trust_remote_code: bool = False
+    """Whether the model was trained with code of its own, which is then saved beside its weights."""
+    scorer: bool = False
+    """Whether it gives a number for a prompt and a response, rather than text."""
+    denoiser: bool = False
+    """Whether it fills in masks, rather than writing from left to right."""
+    shifted: bool = False
+    """Whether a denoiser predicts each position by the output before it, as a causal model does."""
+    format: int = 1
+
+    @property
+    def continues(self) -> bool:
+        """Whether it carries a text on, rather than answering it."""
+        return self.template == "text"
+
+    @classmethod
+    def read(cls, folder: Path) -> "Spec":
+        fields = json.loads((folder / SPEC_FILE).read_bytes())
+        if fields["format"] > cls.format:
+            raise ValueError(f"{folder} was made by a later tuneloop. Upgrade tuneloop.")
+        return cls(**fields)
+
+    def write(self, folder: Path) -> None:
+        (folder / SPEC_FILE).write_text(json.dumps(asdict(self), indent=2) + "\n")

@@ -1,0 +1,51 @@
+"""The first weights of a model that is trained from scratch."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tuneloop.base_model import Pretrained
+from tuneloop.errors import ParamsError
+from tuneloop.files import flush, remove
+from tuneloop.libraries import hidden
+from tuneloop.loading import class_of, explained, load_config, load_tokenizer
+
+
+@hidden("deepspeed")
+def with_weights(model: Pretrained, encoder_decoder: bool, folder: Path) -> Pretrained:
+    """A model that loads as any other does. A new one is first saved in `folder`, unless it is there already.
+
+    Ranks then map that one file, where each would otherwise hold the whole model before it is sharded.
+    """
+    if model.seed is None:
+        return model
+    if not folder.exists():
+        config, draft = load_config(model), folder.with_name(f"{folder.name}.draft")
+        torch.manual_seed(model.seed)
+        with explained(model):
+            kind = class_of(model, config, encoder_decoder, scorer=False)
+            # A class that is known already would be handed this option, and refuse it.
+            options = {} if type(config) in kind._model_mapping else {"code_revision": model.commit}
+            network = kind.from_config(
+                config, dtype=torch.float32, trust_remote_code=model.trust_remote_code, **options
+            )
+        _require_sound(network)
+        remove(draft)
+        network.save_pretrained(draft)
+        load_tokenizer(model).save_pretrained(draft)
+        flush(draft)
+        draft.replace(folder)
+    return Pretrained(location=str(folder), **model.model_dump(include={"trust_remote_code", "key", "denoiser"}))
+
+
+@torch.no_grad()
+def _require_sound(network: Any) -> None:
+    ids = torch.ones(1, 2, dtype=torch.long)
+    try:
+        network.eval()(input_ids=ids, **({"decoder_input_ids": ids} if network.config.is_encoder_decoder else {}))
+    except (RuntimeError, IndexError) as error:
+        raise ParamsError(
+            f"model.config: these sizes do not fit together ({error}). The width must divide by the number of heads, "
+            "and that by the number of key and value heads."
+        ) from error
