@@ -8,7 +8,7 @@ run: .venv/.installed
 	.venv/bin/dvc repro --quiet sample-data
 	.venv/bin/tuneloop run summarize
 
-test: .venv/.installed-dev
+test: .venv/.installed-dev $(if $(shell command -v micromamba),.venv/bin/minio)
 	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.installed-dev
@@ -32,3 +32,8 @@ lock: .venv/.installed-dev
 .venv/.installed-dev: pyproject.toml requirements.lock | .venv/bin/python
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/.installed
+
+# The S3 store of the tests.
+.venv/bin/minio: | .venv/bin/python
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/minio --override-channels --channel conda-forge minio-server
+	ln -s ../minio/bin/minio $@

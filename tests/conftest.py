@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -12,7 +13,9 @@ for name in [name for name in os.environ if name.startswith(("MLFLOW_", "PREFECT
     del os.environ[name]
 os.environ.update(
     AWS_ACCESS_KEY_ID="testing",
-    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_SECRET_ACCESS_KEY="testing-secret",
+    AWS_ENDPOINT_URL="http://127.0.0.1:1",
+    AWS_CONFIG_FILE=os.devnull,
     AWS_EC2_METADATA_DISABLED="true",
     GIT_AUTHOR_NAME="test",
     GIT_AUTHOR_EMAIL="test@example.invalid",
@@ -84,6 +87,24 @@ def prefect(prefect_server, monkeypatch):
     monkeypatch.setenv("PREFECT_API_URL", prefect_server.api.url)
     with temporary_settings({PREFECT_API_URL: prefect_server.api.url, PREFECT_HOME: prefect_server.home}):
         yield
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    from tests.support.s3 import minio
+
+    if not shutil.which("minio"):
+        pytest.skip("needs MinIO, which `make test` installs where there is micromamba")
+    with minio(tmp_path_factory.mktemp("minio")) as port:
+        yield port
+
+
+@pytest.fixture
+def s3(s3_port, monkeypatch):
+    import boto3
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{s3_port}")
+    return boto3.client("s3")
 
 
 @pytest.fixture

@@ -44,8 +44,13 @@ def ppo_as_people_run_it(lab):
     )
 
 
+def streamed(lab):
+    """Masked diffusion on a stream that starts again between the two kills."""
+    return on_two_ranks(lab).on_text("diffusion", 12, streaming=True, shuffle_buffer=3)
+
+
 SETUPS = {
-    "ddp": on_two_ranks,
+    "ddp": streamed,
     "fsdp": lambda lab: on_two_ranks(lab, strategy="fsdp"),
     "zero3": lambda lab: on_two_ranks(lab, deepspeed={"stage": 3}),
     "ppo": ppo_as_people_run_it,
@@ -62,7 +67,7 @@ def undisturbed(tmp_path_factory, models):
 
 def assert_same(ours, theirs, launches):
     assert (ours.weights_sha256, len(ours.history.launches)) == (theirs.weights_sha256, launches)
-    curves = [[(step.loss, step.measures) for step in summary.history.steps] for summary in (ours, theirs)]
+    curves = [[(step.loss, step.tokens, step.measures) for step in summary.history.steps] for summary in (ours, theirs)]
     assert curves[0] == curves[1]
 
 
@@ -80,7 +85,7 @@ def kill_in_mid_checkpoint(lab, workers):
 
 
 def test_a_killed_flow_and_a_killed_worker_end_in_the_weights_of_an_undisturbed_run(lab, start, prefect, undisturbed):
-    first = start(on_two_ranks(lab), "run", "--json")
+    first = start(streamed(lab), "run", "--json")
     first.after_step(3)
     first.process.kill()
     first.leaves_nothing_behind()

@@ -42,3 +42,11 @@ def test_dealing_loses_nothing_and_keeps_ranks_in_step(rows, ranks, size):
     assert sorted(dealt) == list(range(rows))
     assert len({len(hand) for hand in hands}) == 1
     assert all(1 <= len(batch.examples) <= size for hand in hands for batch in hand)
+
+
+@pytest.mark.parametrize(
+    ("interval", "steps"), [(0.05, range(5, 101, 5)), (0.07, range(7, 101, 7)), (0.001, range(1, 101)), (40, [40, 80])]
+)
+def test_an_interval_is_steps_or_a_share_of_the_run(interval, steps):
+    schedule = Schedule(TrainParams(steps=100, learning_rate=1, checkpoint_steps=interval), examples=1)
+    assert [step for step in range(1, 101) if schedule.is_due(step, schedule.params.checkpoint_steps)] == list(steps)

@@ -32,6 +32,17 @@ PPO = [
     "train.steps=3",
 ]
 DPO, REWARD = (["gate.metric=null", "train.steps=3", f"recipe={recipe}"] for recipe in ("dpo", "reward"))
+# A pass of 15 blocks, so the stream too ends in a batch of one.
+STREAM = [
+    "gate.metric=null",
+    "data.template=auto",
+    "data.columns.text=input",
+    "data.streaming=true",
+    "data.shuffle_buffer=3",
+    "data.max_length=44",
+]
+DIFFUSION = ["recipe=diffusion", "gate.metric=null"]
+NO_DROPOUT = "model.config={hidden_dropout_prob: 0.0, attention_probs_dropout_prob: 0.0}"
 # Each variant's model, params, strategies and tolerance.
 VARIANTS = {
     "llama": ("llama", [], STRATEGIES, 1e-4),
@@ -52,6 +63,9 @@ VARIANTS = {
     "ppo-4bit": ("gpt2", [*PPO, "model.lora.r=4", "model.quantize=4bit"], ("fsdp-offload", "zero3-offload"), 2e-3),
     "dpo": ("llama", DPO, ("fsdp", "zero3"), 2e-3),
     "reward": ("llama", [*REWARD, "model.lora.r=4"], ("ddp", "fsdp", "zero3"), 1e-4),
+    "pretrain": ("llama", [*STREAM, "recipe=pretrain", "model.from_scratch=true"], ("ddp", *SHARDING), 1e-4),
+    "diffusion": ("llama", [*STREAM, *DIFFUSION, "diffusion.loss_weight=cart[geo_p:0.3]"], ("ddp", *SHARDING), 1e-4),
+    "diffusion-rows": ("bert", [*DIFFUSION, NO_DROPOUT], ("fsdp", "zero3"), 1e-4),
 }
 CASES = [(variant, strategy) for variant, (_, _, strategies, _) in VARIANTS.items() for strategy in strategies]
 DEVICES = [
@@ -147,6 +161,11 @@ def test_state_is_really_sharded(matrix, variant, strategy, weights, optimizer):
     assert shares == pytest.approx((weights, optimizer), rel=0.02)
 
 
+def test_a_stream_that_ends_with_no_block_for_one_rank_goes_on(matrix):
+    tokens = [step.tokens for step in matrix.summary("diffusion", "zero3").history.steps]
+    assert [count // tokens[2] for count in tokens] == [7, 7, 1, 7]
+
+
 def test_zero1_shards_the_optimizer(matrix):
     ours, plain = (matrix.summary("llama", name) for name in ("zero1", "plain"))
     assert ours.optimizer_bytes / plain.optimizer_bytes == pytest.approx(0.5, rel=0.02)
@@ -163,7 +182,7 @@ def test_a_lora_checkpoint_holds_no_base_weights(matrix, strategy):
 def test_each_strategy_resumes_to_the_same_bits(matrix):
     cases = [("llama", strategy) for strategy in STRATEGIES]
     cases += [(variant, strategy) for variant in ("gpt2-lora", "4bit", "bf16", "ppo") for strategy in ("fsdp", "zero3")]
-    cases += [("gpt2-lora", "ddp"), ("bf16", "zero2"), ("ppo", "ddp")]
+    cases += [("gpt2-lora", "ddp"), ("bf16", "zero2"), ("ppo", "ddp"), ("pretrain", "fsdp"), ("diffusion", "zero3")]
     for variant, strategy in cases:
         matrix.cut_short(variant, strategy, f"{strategy}-resumed")
     matrix.run([matrix.on_two(variant, strategy, f"{strategy}-resumed") for variant, strategy in cases], processes=2)

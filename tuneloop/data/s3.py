@@ -38,6 +38,8 @@ class S3Object:
 def objects(url: str) -> list[S3Object]:
     """What a key, a folder or a glob names, less hidden files. In a glob, `*` also matches a slash."""
     bucket, _, pattern = url.removeprefix(SCHEME).partition("/")
+    if "@" in bucket or ":" in bucket:
+        raise DataError("An s3:// URL takes no credentials or endpoint. Set them as for boto3 or the AWS CLI.")
     prefix = pattern[: next((at for at, sign in enumerate(pattern) if glob.has_magic(sign)), None)]
     folder = f"{pattern.rstrip('/')}/".lstrip("/")
 
