@@ -114,8 +114,10 @@ def start():
     # Tests that run in the background ignore SIGINT, and so would the commands that they start.
     commands, handler = [], signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    def start(*arguments):
-        commands.append(Command(*arguments))
+    def start(lab, *arguments):
+        # These commands are about their workers. Preparing there would import transformers once more.
+        lab.prepare()
+        commands.append(Command(lab, *arguments))
         return commands[-1]
 
     yield start

@@ -222,5 +222,5 @@ def test_a_causal_champion_is_no_baseline_for_a_bound(lab):
 
 def test_a_corpus_is_not_tested_on_prompts(lab):
     lab.set(recipe="diffusion", gate={"metric": None}).write("data/train.jsonl", documents(9))
-    with pytest.raises(InputError, match="Only one of data.train and data.test is a corpus"):
+    with pytest.raises(InputError, match=r"Only one of data\.train and data\.test is a corpus"):
         lab.prepare()

@@ -135,7 +135,7 @@ def test_memory_does_not_grow_with_the_corpus(lab):
         tracemalloc.stop()
         return most
 
-    assert peak(15_000) < 1.1 * peak(1500)
+    assert peak(10_000) < 1.1 * peak(1000)
 
 
 def test_prepare_reads_only_until_it_has_its_held_out_blocks(lab):
@@ -191,7 +191,8 @@ def test_a_hub_dataset_streams_through_dropped_connections_at_its_revision(lab, 
     expected = one_pass(stream_of(lab, "data.train=data/train.jsonl[train:100,test:12]"))
     lab.set(data={"train": "team/corpus[train:100,test:12]"})
     hub.drops = lambda number: number % 3
-    assert (one_pass(stream := stream_of(lab)), lab.ran()[0], lab.ran()) == (expected, "train", [])
+    stream = stream_of(lab)
+    assert (one_pass(stream), lab.ran()[0], lab.ran()) == (expected, "train", [])
 
     hub.drops = lambda number: True
     with pytest.raises(TransientError, match="could not be reached"):

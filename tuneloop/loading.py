@@ -38,7 +38,7 @@ def is_masked_lm(config: Any) -> bool:
 def load_tokenizer(model: Pretrained) -> Any:
     config = load_config(model)
     with explained(model):
-        tokenizer = AutoTokenizer.from_pretrained(model.location, config=config, **model.options)
+        tokenizer: Any = AutoTokenizer.from_pretrained(model.location, config=config, **model.options)
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise ParamsError(f"{model.key}: {model.location} has no tokenizer. Save one beside the weights.")
     if model.denoiser and tokenizer.mask_token is None:

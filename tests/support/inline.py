@@ -5,11 +5,15 @@ import sys
 import traceback
 from unittest import mock
 
+from tests.support.queue_worker import Jobs, train_all
 from tuneloop.evaluation.job import EvaluateJob
 from tuneloop.evaluation.worker import evaluate
 from tuneloop.launch.backend import Backend
 from tuneloop.launch.world import World, describe
+from tuneloop.training.job import TrainJob
 from tuneloop.training.worker import train
+
+WORK = {EvaluateJob: evaluate, TrainJob: train, Jobs: train_all}
 
 
 class InlineBackend(Backend):
@@ -20,7 +24,7 @@ class InlineBackend(Backend):
         try:
             # A worker may set variables that are meant for its process alone.
             with mock.patch.dict(os.environ), mock.patch.object(sys, "path", list(sys.path)):
-                (evaluate if isinstance(job, EvaluateJob) else train)(job, World.join(self.folder, job))
+                WORK[type(job)](job, World.join(self.folder, job))
         except Exception as error:  # noqa: BLE001
             traceback.print_exc()
             self.folder.record(describe(error, 0))

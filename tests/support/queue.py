@@ -18,6 +18,7 @@ def job(lab, folder, *overrides, workplace=None):
 
 
 def run_together(jobs, folder, processes, device="cpu"):
-    launch = LaunchParams(processes=processes, device=device)
+    backend = "inline" if (processes, device) == (1, "cpu") else "local"
+    launch = LaunchParams(backend=backend, processes=processes, device=device)
     with mock.patch.dict(os.environ, PYTHONPATH=str(REPOSITORY)):
         run_job(Jobs(launch=launch, output=folder, jobs=jobs), folder / "work", lambda event: None)

@@ -22,8 +22,12 @@ def train_all(queue, world):
         except Exception as error:
             raise RuntimeError(f"{job.output.name}: {describe(error, world.rank).message}") from error
         world.barrier()
+
+
+def train_all_unburdened(queue, world):
+    train_all(queue, world)
     assert not {"mlflow", "prefect", "dvc"} & sys.modules.keys(), "a library has imported one of these"
 
 
 if __name__ == "__main__":
-    serve(Jobs, train_all)
+    serve(Jobs, train_all_unburdened)

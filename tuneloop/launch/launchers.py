@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from tuneloop.config.schema import LaunchParams
 from tuneloop.launch.job import JobFolder
 
+START = "tuneloop.launch.start"
+
 
 @dataclass(frozen=True)
 class Node:
@@ -27,7 +29,7 @@ class Node:
         return host, int(port)
 
     def command(self, launcher: str, *options: str) -> list[str]:
-        return [sys.executable, "-m", launcher, *options, "--module", self.module, str(self.folder.path)]
+        return [sys.executable, "-m", START, launcher, *options, "--module", START, self.module, str(self.folder.path)]
 
 
 def free_port() -> int:

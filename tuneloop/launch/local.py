@@ -10,7 +10,7 @@ import psutil
 
 from tuneloop.launch.backend import Backend
 from tuneloop.launch.job import Job, JobFolder
-from tuneloop.launch.launchers import LAUNCHERS, Node
+from tuneloop.launch.launchers import LAUNCHERS, START, Node
 from tuneloop.launch.tether import Tethered
 
 # Freed tensors stay with the process, so the next step does not pay the kernel to map and zero them again.
@@ -42,7 +42,7 @@ class LocalBackend(Backend):
 
     def command(self) -> list[str]:
         if self.job.launch.world_size == 1 and not self.job.always_distributed:
-            return [sys.executable, "-m", self.job.module, str(self.folder.path)]
+            return [sys.executable, "-m", START, self.job.module, str(self.folder.path)]
         return LAUNCHERS[self.job.launch.launcher](self.node)
 
     def environment(self) -> dict[str, str]:
