@@ -179,3 +179,16 @@ def test_json_lines_in_a_txt_file_are_not_taken_for_prose(lab):
     (lab.root / "rows.txt").write_text("\n".join(map(json.dumps, documents(120))))
     lab.prepare("data.train=rows.txt")
     assert blocks(lab) == expected
+
+
+def test_a_readme_beside_the_data_is_not_data(lab, caplog):
+    lab.on_text("pretrain").write("corpus/a.jsonl", documents(40))
+    (lab.root / "corpus/README.txt").write_text("About these files.")
+    assert lab.prepare("data.train=corpus").sources["train"].rows == 40
+    assert "corpus/README.txt is left out" in caplog.text
+
+
+def test_other_documents_than_the_champions_are_warned_of(lab, caplog):
+    lab.on_text("pretrain").run()
+    lab.run("data.documents=line", "train.steps=2")
+    assert "cannot tell which test text it has seen" in caplog.text

@@ -19,6 +19,7 @@ from tuneloop.config.schema import DiffusionParams
 from tuneloop.data.example import IGNORED, Example
 from tuneloop.errors import InputError, ParamsError
 from tuneloop.loading import load_network, load_tokenizer
+from tuneloop.recipes import RECIPES
 from tuneloop.recipes.objectives import noise
 from tuneloop.recipes.objectives.diffusion import DiffusionObjective
 from tuneloop.runtime import Prompter, Spec
@@ -62,7 +63,7 @@ def test_the_worked_example(models, weight, loss):
 
 
 @pytest.mark.parametrize("shifted", [True, False])
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "mistral", "gpt2", "bert", "distilbert", "modernbert"])
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "mistral", "stablelm", "gpt2", "bert", "distilbert", "modernbert"])
 def test_a_later_token_changes_earlier_logits_and_padding_does_not(models, kind, shifted):
     denoiser = objective(models(kind), shifted).denoiser
 
@@ -174,6 +175,8 @@ def test_it_learns_to_answer_a_prompt_and_to_stop(lab):
         len(tokenizer().tokenize(text)) + 1 for text in answers.values()
     }
     assert lab.served().predict(["70 Hello", "70 Sorry"]) == list(answers.values())
+    [filled] = lab.served().predict([[{"role": "user", "content": "70 <mask>"}]], params={"max_new_tokens": 0})
+    assert (filled[:2], "mask" in filled) == ("70", False)
 
 
 @pytest.mark.parametrize("from_scratch", [False, True])
@@ -203,6 +206,9 @@ def test_a_model_with_code_of_its_own(lab, tmp_path, monkeypatch, from_scratch):
         ("llama", ["model.from_scratch=true", "model.lora.r=4"], "no pretrained weights to freeze"),
         ("llama", ["model.from_scratch=true", "model.config.num_key_value_heads=3"], "do not fit together"),
         ("llama", ["model.from_scratch=true", "model.config.vocab_size=300"], "beyond the model's 300 embeddings"),
+        ("llama", ["model.from_scratch=true", "model.config.hidden_size=30"], "do not fit together"),
+        ("llama", ["model.from_scratch=true", "model.config.num_attention_heads=0"], "do not fit together"),
+        ("llama", ["model.config.hidden_size=16"], "For other sizes"),
         ("llama", ["diffusion.loss_weight=cart[geo_p:1.5]"], "P between 0 and 1"),
         ("llama", ["data.prefix=go"], "no use in a corpus"),
         ("llama", ["evaluate.num_beams=2"], "no beams"),
@@ -224,3 +230,26 @@ def test_a_corpus_is_not_tested_on_prompts(lab):
     lab.set(recipe="diffusion", gate={"metric": None}).write("data/train.jsonl", documents(9))
     with pytest.raises(InputError, match=r"Only one of data\.train and data\.test is a corpus"):
         lab.prepare()
+
+
+@pytest.mark.parametrize(
+    ("present", "roles"),
+    [
+        (["document", "summary"], ["input", "output"]),
+        (["instruction", "document", "response", "text"], ["instruction", "input", "output"]),
+        (["document", "source", "url"], ["text"]),
+        (["text", "target"], ["text"]),
+    ],
+)
+def test_rows_with_a_response_are_not_taken_for_a_corpus_without_a_word(present, roles, caplog):
+    assert list(RECIPES["diffusion"].columns("rows", present, {})) == roles
+    assert ("without 'target'" in caplog.text) == ("target" in present)
+
+
+@pytest.mark.parametrize("embeddings", [800, 832])
+def test_a_new_mask_token_starts_as_the_mean_even_in_a_spare_row(tmp_path, embeddings):
+    network("llama", embeddings).save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    weight = objective(str(tmp_path)).model.get_input_embeddings().weight
+    assert len(weight) == max(embeddings, 801)
+    torch.testing.assert_close(weight[800], weight[:800].mean(0), rtol=0.01, atol=0)

@@ -104,6 +104,19 @@ def test_joined_sources_take_turns(lab):
     assert {"ZZZ" in tokenizer().decode(block.tolist()) for block in stream.take(40)} == {True, False}
 
 
+@pytest.mark.parametrize("source", ["data/train.jsonl|data/z.jsonl", "data"])
+def test_held_out_blocks_come_from_every_source_and_shard(lab, source):
+    lab.write("data/z.jsonl", [{"text": f"{n} ZZZZZZZZZZZZZZZZZZZZZZZZZ"} for n in range(99)])
+    lab.prepare(f"data.train={source}", "data.test=null", "data.test_limit=16")
+    assert {"ZZZ" in row["inputs"]["text"] for row in lab.lines("data/test.jsonl")} == {True, False}
+
+
+def test_sources_that_disagree_on_the_column_fail_before_training(lab):
+    lab.write("other.jsonl", [{"content": "a"}])
+    with pytest.raises(DataError, match="could be any of"):
+        lab.prepare("data.train=data/train.jsonl|other.jsonl")
+
+
 @pytest.mark.parametrize("source", ["shards", "shards[train:50]|data/train.jsonl[train:9]"])
 def test_a_stream_resumes_anywhere_again_and_again_and_tokenises_nothing_twice(lab, source):
     write_shards(lab, shards()).set(data={"train": source})

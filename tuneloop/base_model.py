@@ -54,7 +54,7 @@ class Base(Pretrained):
     @property
     def sees_ahead(self) -> bool:
         masked = any(name.endswith("ForMaskedLM") for name in self.config.get("architectures") or ())
-        return masked or self.config.get("is_causal") is False
+        return not self.encoder_decoder and (masked or self.config.get("is_causal") is False)
 
     @property
     def encoder_decoder(self) -> bool:

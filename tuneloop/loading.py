@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import AddedToken, AutoConfig, AutoModelForMaskedLM, AutoTokenizer
 
@@ -61,27 +62,29 @@ def load_network(model: Pretrained, encoder_decoder: bool, scorer: bool = False,
     network, missing = _load(model, class_of(model, config, encoder_decoder, scorer), config, **options)
     _require_whole(model, network, missing)
     if model.denoiser:
-        _make_room(network, load_tokenizer(model).mask_token_id)
+        own = load_tokenizer(model.model_copy(update={"denoiser": False}))
+        _make_room(network, len(own), load_tokenizer(model).mask_token_id)
     return network
 
 
 @torch.no_grad()
-def _make_room(network: Any, token: int) -> None:
+def _make_room(network: Any, known: int, token: int) -> None:
     """Give a new token the mean of the other embeddings, rounded so that it is the same in any dtype."""
-    known = network.get_input_embeddings().weight.shape[0]
-    if token < known:
+    rows = network.get_input_embeddings().weight.shape[0]
+    if token < (known := min(known, rows)):
         return
-    network.resize_token_embeddings(token + 1, mean_resizing=False)
+    if token >= rows:
+        network.resize_token_embeddings(token + 1, mean_resizing=False)
     for layer in filter(None, (network.get_input_embeddings(), network.get_output_embeddings())):
         for weight in layer.parameters():
-            weight[known:] = weight[:known].mean(0, dtype=torch.float32).bfloat16()
+            weight[known : token + 1] = weight[:known].mean(0, dtype=torch.float32).bfloat16()
 
 
 def load_with_new_head(model: Pretrained, **options: Any) -> tuple[Any, list[str]]:
     """Any model as a scorer, and the layers that it had no weights for. One that is a scorer already keeps its head."""
     config = load_config(model)
     config.num_labels, config.problem_type = 1, None
-    network, missing = _load(model, auto_class(False, scorer=True), config, ignore_mismatched_sizes=True, **options)
+    network, missing = _load(model, auto_class(False, scorer=True), config, **options)
     body = f"{network.base_model_prefix}."
     _require_whole(model, network, [name for name in missing if name.startswith(body) and "pooler" not in name])
     return network, sorted({name.rpartition(".")[0] for name in missing})
@@ -92,23 +95,38 @@ def _load(model: Pretrained, kind: Any, config: Any, **options: Any) -> tuple[An
     config.dtype = None
     with explained(model):
         network, found = kind.from_pretrained(
-            model.location, config=config, output_loading_info=True, **model.options, **options
+            model.location,
+            config=config,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **model.options,
+            **options,
         )
     return network, sorted([*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])])
 
 
 def _require_whole(model: Pretrained, network: Any, missing: list[str]) -> None:
     if missing:
+        mend = "For other sizes, set model.from_scratch." if model.overrides else "Name a model that was saved whole."
         raise ParamsError(
             f"{model.key}: {model.location} lacks {len(missing)} of the weights that a {type(network).__name__} "
-            f"needs, such as {missing[0]}, and they would be random. Name a model that was saved whole."
+            f"needs, such as {missing[0]}, and they would be random. {mend}"
         )
+
+
+def misfit(error: Exception) -> ParamsError:
+    return ParamsError(
+        f"model.config: these values do not fit together ({' '.join(str(error.__cause__ or error).split())}). The "
+        "width must divide by the number of heads, and that by the number of key and value heads."
+    )
 
 
 @contextmanager
 def explained(model: Pretrained) -> Iterator[None]:
     try:
         yield
+    except (StrictDataclassError, ArithmeticError) as error:
+        raise misfit(error) from error
     except (
         ValueError,
         OSError,

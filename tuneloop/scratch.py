@@ -6,10 +6,9 @@ from typing import Any
 import torch
 
 from tuneloop.base_model import Pretrained
-from tuneloop.errors import ParamsError
 from tuneloop.files import flush, remove
 from tuneloop.libraries import hidden
-from tuneloop.loading import class_of, explained, load_config, load_tokenizer
+from tuneloop.loading import class_of, explained, load_config, load_tokenizer, misfit
 
 
 @hidden("deepspeed")
@@ -45,7 +44,4 @@ def _require_sound(network: Any) -> None:
     try:
         network.eval()(input_ids=ids, **({"decoder_input_ids": ids} if network.config.is_encoder_decoder else {}))
     except (RuntimeError, IndexError) as error:
-        raise ParamsError(
-            f"model.config: these sizes do not fit together ({error}). The width must divide by the number of heads, "
-            "and that by the number of key and value heads."
-        ) from error
+        raise misfit(error) from error

@@ -178,7 +178,9 @@ class TrainParams(Section):
     accelerate_config: Text | None = Field(None, description="the path of an Accelerate YAML file")
     gradient_checkpointing: bool = Field(False, description="recompute activations to save memory")
     deterministic: bool = Field(False, description="repeatable CUDA kernels, at some cost in speed")
-    validation_steps: Interval = Field(0.2, description="steps between validations, or a share of the run")
+    validation_steps: Interval | None = Field(
+        None, description="steps between validations, or a share of the run; default: 0.2"
+    )
     early_stopping: Count | None = Field(
         None, description="stop after this many validations without a new best, and export the best"
     )

@@ -91,7 +91,8 @@ def _require_one_kind(spec: Spec, data: DataParams, columns: Mapping[str, Column
             )
     if data.streaming and not spec.continues:
         raise DataError(
-            f"data.streaming: {data.train} has prompts and responses, and only a corpus is streamed. Remove it."
+            f"data.streaming: {data.train} has prompts and responses, and only a corpus is streamed. Remove it, "
+            "or name one column as in `columns: {text: NAME}`."
         )
     for key in ("prefix", "template", "max_target_length") if spec.continues else ():
         if getattr(data, key) != DataParams.model_fields[key].default:

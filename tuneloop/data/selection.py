@@ -1,8 +1,10 @@
 """The dataset spec, `name[train:N,test:M]|other`, and the rows that it selects for each split."""
 
+import math
 import os
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
@@ -10,6 +12,7 @@ from typing import NamedTuple
 from tuneloop.cache.digests import digest
 from tuneloop.config.schema import DataParams
 from tuneloop.data import sources
+from tuneloop.data.formats import Shard
 from tuneloop.data.hub_datasets import HubDataset
 from tuneloop.data.sources import Found
 from tuneloop.data.text import RawRow
@@ -18,6 +21,7 @@ from tuneloop.project import Project
 
 SPLITS = ("test", "validation", "train")
 """In the order in which they take rows from a single split."""
+PLACES_SAMPLED = 8
 OPTIONS = re.compile(r"(?P<location>.+?)\s*\[(?P<options>\s*\w+\s*:[^\[\]]*)\]")
 
 
@@ -91,9 +95,25 @@ class Part:
         return Span(self.found, start, count and start + count)
 
     def rows(self, streaming: bool) -> Iterator[RawRow]:
+        """Only the first rows of a stream are read here, so they come from all over it."""
         found, start, stop = self.span()
-        rows = (row for shard in found.shards() for row in shard()) if streaming or stop else found.rows()
-        return islice(rows, start, stop)
+        if streaming and not (start or stop):
+            shards = found.shards()
+            size = math.ceil(len(shards) / PLACES_SAMPLED)
+            return _in_turns([_end_to_end(shards[at : at + size]) for at in range(0, len(shards), size)])
+        return islice(_end_to_end(found.shards()) if streaming or stop else found.rows(), start, stop)
+
+
+def _end_to_end(shards: Sequence[Shard]) -> Iterator[RawRow]:
+    return (row for shard in shards for row in shard())
+
+
+def _in_turns(lanes: Sequence[Iterator[RawRow]]) -> Iterator[RawRow]:
+    waiting = deque(lanes)
+    while waiting:
+        if row := next(lane := waiting.popleft(), None):
+            yield row
+            waiting.append(lane)
 
 
 @dataclass(frozen=True)
@@ -113,6 +133,8 @@ class Source:
         return all(part.split in part.counts for part in self.parts)
 
     def rows(self) -> Iterator[RawRow]:
+        if self.streaming and not (self.is_counted and self.parts[0].split != "train"):
+            return _in_turns([part.rows(streaming=True) for part in self.parts])
         return (row for part in self.parts for row in part.rows(self.streaming))
 
 

@@ -4,6 +4,7 @@ import glob
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 F = TypeVar("F", Path, s3.S3Object)
 
 SAVED_DATASET, SAVED_SPLITS = "state.json", "dataset_dict.json"
+NOTE = re.compile(r"(?i)(^|/)(readme|licen[cs]e|notice|copying)\.txt$")
 OTHER_SUFFIXES = {".txt", ".zip", ".xlsx", ".xls", ".arrow", *COMPRESSIONS}
 
 
@@ -151,12 +153,14 @@ def _local_files(project: Project, key: str, text: str, documents: str | None) -
 
 def _readable(key: str, text: str, found: Mapping[str, F], documents: str | None) -> dict[str, F]:
     formats = ", ".join([*READERS, *[".txt"] * bool(documents)])
-    files = {name: file for name, file in found.items() if reader_for(file, documents)}
+    notes = {name for name in found if len(found) > 1 and NOTE.search(name)}
+    files = {name: file for name, file in found.items() if name not in notes and reader_for(file, documents)}
     if not files:
         raise DataError(f"{key}: {text} is not, and does not hold, a file that tuneloop reads ({formats}).")
     for name in found:
         if name not in files and not name.endswith(".dvc"):
-            log.warning("%s is left out of %s: it is none of %s.", name, key, formats)
+            reason = "its name says that it is about the data" if name in notes else f"it is none of {formats}"
+            log.warning("%s is left out of %s: %s.", name, key, reason)
     return files
 
 

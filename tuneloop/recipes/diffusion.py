@@ -1,5 +1,6 @@
 """Masked diffusion (MDLM, LLaDA, Dream), on the blocks of a corpus or on responses to prompts."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -14,16 +15,15 @@ if TYPE_CHECKING:
     from tuneloop.base_model import Base
     from tuneloop.runtime import Spec
 
+log = logging.getLogger(__name__)
+
 SIDES = (("instruction", "input"), ("output",))
 
 
 class Diffusion(Sft):
     name = "diffusion"
     roles = ("text", *Sft.roles)
-    usual_names = {
-        **USUAL_NAMES,
-        "input": tuple(n for n in USUAL_NAMES["input"] if n not in Pretrain.usual_names["text"]),
-    }
+    usual_names = {**USUAL_NAMES, "input": tuple(name for name in USUAL_NAMES["input"] if name != "text")}
     metrics = ("nelbo", "perplexity", "loss_per_byte")
     learning_rate = 1e-4
     lora_learning_rate = 5e-4
@@ -50,6 +50,10 @@ class Diffusion(Sft):
         prompts, responses = ({name for role in roles for name in self.usual_names[role]} for roles in SIDES)
         found = (names & prompts and names & responses) or names & {"messages", "input_ids"}
         if "text" in given or not (given or found):
+            if not given and (unused := names & responses):
+                log.warning(
+                    "%s is read as a corpus, without %r. To learn responses, set data.columns.", source, min(unused)
+                )
             return Pretrain().columns(source, present, given)
         return map_columns(source, present, {role: self.usual_names[role] for role in Sft.roles}, given, self.shapes)
 

@@ -49,7 +49,7 @@ def spec_of(weights: Path) -> dict[str, Any]:
 
 def kind_of(weights: Path) -> Kind:
     spec = spec_of(weights)
-    return "scorer" if spec["scorer"] else "denoiser" if spec["denoiser"] else "writer"
+    return "scorer" if spec.get("scorer") else "denoiser" if spec.get("denoiser") else "writer"
 
 
 def _save_without_weights(folder: Path, evaluate: EvaluateParams, libraries: Mapping[str, str], kind: Kind) -> None:

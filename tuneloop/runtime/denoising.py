@@ -35,7 +35,10 @@ class Denoiser:
 
     @torch.no_grad()
     def _probe(self) -> None:
-        """Find the attention mask under which a later token moves an earlier prediction, and padding does not."""
+        """Find the attention mask under which a later token moves an earlier prediction, and padding does not.
+
+        Some models drop a mask that hides nothing, and are then causal again, so rows without padding are tried too.
+        """
         a, b, c = range(5, 8)
         # The second row differs from the first in a later token, and the third in its padding.
         rows = torch.tensor([[[a, b, a, c, a]], [[a, b, c, c, a]], [[a, b, a, c, b]]], device=self.network.device)
@@ -45,11 +48,14 @@ class Denoiser:
         for self.pairwise in (False, True):
             try:
                 results = [self._run(ids, place < 4, place == 1) for ids in rows]
+                results += [self._run(ids, place < 5, place == 1) for ids in rows[:2]]
             except (RuntimeError, ValueError, IndexError) as error:
                 failure = failure or error
                 continue
-            plain, later, padded = (states.float() if states.numel() else logits for logits, states in results)
-            if (later - plain).norm() > 10 * (padded - plain).norm():
+            plain, later, padded, full, full_later = (
+                states.float() if states.numel() else logits for logits, states in results
+            )
+            if min((later - plain).norm(), (full_later - full).norm()) > 10 * (padded - plain).norm():
                 self.network.train(training)
                 return
         reason = f" ({type(failure).__name__}: {failure})" if failure else ""

@@ -86,6 +86,8 @@ class Unmasker:
     def _with_own_masks(self, raw: Any) -> Any:
         if isinstance(raw, dict):
             return {role: self._with_own_masks(value) for role, value in raw.items()}
+        if isinstance(raw, list):
+            return list(map(self._with_own_masks, raw))
         return raw.replace(ANY_MASK, self.prompter.tokenizer.mask_token) if isinstance(raw, str) else raw
 
     def _canvas(self, prompt: list[int], how: Unmasking) -> Canvas:

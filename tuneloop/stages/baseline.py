@@ -55,14 +55,18 @@ def _registered(run: PipelineRun, versions: Versions, version: Version) -> evalu
                 )
             yield Pretrained(location=str(folder)), folder
 
+    if (
+        run.recipe.reads_corpus
+        and _lineage(versions, version).params["data"].get("documents") != run.params.data.documents
+    ):
+        log.warning("%s had another data.documents, so the gate cannot tell which test text it has seen.", name)
     reference = _reference(run, versions, version) if run.recipe.has_reference else None
     return evaluate.Subject(f"evaluate version {version.version}", version.contents, opened, reference)
 
 
 def _reference(run: PipelineRun, versions: Versions, version: Version) -> Base | None:
     """What the rival was trained from. Against today's base, the distance between two bases would count as its own."""
-    with versions.files(version, f"{BUNDLE}/{lineage.FILE}") as file:
-        origin = lineage.Lineage.read(file)
+    origin = _lineage(versions, version)
     params = ModelParams.model_validate(origin.params["model"]).but(name=origin.base_model)
     if (origin.base_revision, params.config) == (run.base.revision, run.params.model.config):
         return run.base
@@ -79,3 +83,8 @@ def _reference(run: PipelineRun, versions: Versions, version: Version) -> Base |
         version.version, origin.base_model, problem,
     )  # fmt: skip
     return None
+
+
+def _lineage(versions: Versions, version: Version) -> lineage.Lineage:
+    with versions.files(version, f"{BUNDLE}/{lineage.FILE}") as file:
+        return lineage.Lineage.read(file)

@@ -6,6 +6,8 @@ import numpy as np
 
 from tuneloop.config.schema import TrainParams
 
+VALIDATIONS = 5
+
 
 class Schedule:
     """Depends on neither the number of processes nor the steps already taken, so any run can resume anywhere."""
@@ -45,7 +47,7 @@ class Schedule:
         return self.peak * factor[self.params.lr_schedule]
 
     def validates(self, step: int) -> bool:
-        return step == self.total or self.is_due(step, self.params.validation_steps)
+        return step == self.total or self.is_due(step, self.params.validation_steps or 1 / VALIDATIONS)
 
     def is_due(self, step: int, interval: float | None) -> bool:
         """An interval below 1 is a share of the run, rounded up to whole steps."""
