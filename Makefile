@@ -1,6 +1,8 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 INSTALL = .venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
+# These start, kill and restart real workers, which takes a third of all the time. `make test ALL=1` runs them too.
+PROCESS_TESTS = tests/test_kills.py tests/test_launchers.py
 
 .PHONY: run test lint lock
 
@@ -9,7 +11,7 @@ run: .venv/.installed
 	.venv/bin/tuneloop run summarize
 
 test: .venv/.installed-dev $(if $(shell command -v micromamba),.venv/bin/minio)
-	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(if $(ALL),,$(PROCESS_TESTS:%=--ignore %))
 
 lint: .venv/.installed-dev
 	.venv/bin/ruff check .

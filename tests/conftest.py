@@ -4,7 +4,9 @@ import shutil
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 from hypothesis import settings
 
@@ -74,19 +76,31 @@ def prefect_server(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("server")
     (folder / "params.yaml").touch()
+    earlier = set(psutil.Process().children(recursive=True))
     with session(folder):
         settings = get_current_settings()
+        [process] = [
+            child
+            for child in set(psutil.Process().children(recursive=True)) - earlier
+            if child.cmdline()[2:3] == ["uvicorn"]
+        ]
         with root_settings_context():
-            yield settings
+            yield SimpleNamespace(api=settings.api, home=settings.home, process=process)
+        process.resume()
 
 
 @pytest.fixture
 def prefect(prefect_server, monkeypatch):
+    """Between tests the server is suspended, since even an idle one takes a tenth of a core."""
     from prefect.settings import PREFECT_API_URL, PREFECT_HOME, temporary_settings
 
+    from tuneloop.flows import session
+
+    prefect_server.process.resume()
     monkeypatch.setenv("PREFECT_API_URL", prefect_server.api.url)
-    with temporary_settings({PREFECT_API_URL: prefect_server.api.url, PREFECT_HOME: prefect_server.home}):
+    with temporary_settings({PREFECT_API_URL: prefect_server.api.url, PREFECT_HOME: prefect_server.home}), session():
         yield
+    prefect_server.process.suspend()
 
 
 @pytest.fixture(scope="session")

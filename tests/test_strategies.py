@@ -39,7 +39,7 @@ STREAM = [
     "data.columns.text=input",
     "data.streaming=true",
     "data.shuffle_buffer=3",
-    "data.max_length=44",
+    "data.max_length=56",
 ]
 DIFFUSION = ["recipe=diffusion", "gate.metric=null"]
 NO_DROPOUT = "model.config={hidden_dropout_prob: 0.0, attention_probs_dropout_prob: 0.0}"
@@ -135,6 +135,8 @@ class Matrix:
         """As if a run had died after step 2."""
         saved = "work/checkpoints/step-00000002"
         shutil.copytree(self.folder(variant, origin) / saved, self.folder(variant, name) / saved)
+        for keys in self.folder(variant, origin).glob("work/*.keys"):
+            shutil.copy(keys, self.folder(variant, name) / "work")
 
 
 @pytest.fixture(scope="module", params=DEVICES)
