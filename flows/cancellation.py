@@ -1,16 +1,19 @@
-"""Lets a run that was started by hand be cancelled from Prefect's UI or CLI.
+"""Ends a run that is cancelled from Prefect's UI or CLI, or whose scheduler is gone.
 
-Prefect only marks such a run as cancelling, and leaves it to a runner to end the process. Only deployments have one.
+Prefect only marks a run as cancelling, and leaves it to a runner to end the process. A run that was started by hand has
+none, and a scheduler's runner hears only of what is done on its own server.
 """
 
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import httpx
+import psutil
 from prefect import Flow
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.objects import FlowRun, State
@@ -21,6 +24,7 @@ from prefect.states import Cancelled
 from tuneloop.errors import RunError
 
 POLL_SECONDS = 1.5
+SCHEDULER = "TUNELOOP_SCHEDULER_PID"
 MESSAGE = "The run was cancelled in Prefect. The same command goes on from where it stopped."
 
 
@@ -44,7 +48,7 @@ def cancellable() -> Iterator[None]:
                     return
 
     # Prefect turns SIGTERM into an exception only in the main thread.
-    if run.deployment_id is None and threading.current_thread() is threading.main_thread():
+    if (run.deployment_id is None or SCHEDULER in os.environ) and threading.current_thread() is threading.main_thread():
         threading.Thread(target=watch, daemon=True).start()
     try:
         yield
@@ -60,3 +64,17 @@ def mark_cancelled(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) -
     """A hook that takes a run from cancelling to cancelled, as a runner would."""
     with get_client(sync_client=True) as client:
         client.set_flow_run_state(flow_run.id, Cancelled(), force=True)
+
+
+def end_with_scheduler() -> None:
+    """Or a tick would go on with no server, and hold up the next scheduler's. Its workers checkpoint as they end."""
+
+    def watch(pid: int) -> None:
+        with suppress(psutil.NoSuchProcess):
+            scheduler = psutil.Process(pid)
+            while scheduler.is_running() and scheduler.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(POLL_SECONDS)
+        os._exit(1)
+
+    if SCHEDULER in os.environ:
+        threading.Thread(target=watch, args=[int(os.environ[SCHEDULER])], daemon=True).start()

@@ -1,16 +1,25 @@
-"""The retraining flow."""
+"""The retraining flows: one to call, and one that a schedule calls."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from prefect import flow
+from prefect import Flow, flow
+from prefect.client.schemas.objects import FlowRun, State
+from prefect.states import Completed
 
-from tuneloop.flows.cancellation import cancellable, mark_cancelled
+from tuneloop.cache.store import Output
+from tuneloop.console import show_log
+from tuneloop.flows.cancellation import cancellable, end_with_scheduler, mark_cancelled
+from tuneloop.flows.reporting import announce, reported, to_block
+from tuneloop.outbox import Outbox
 from tuneloop.project import Project
 from tuneloop.stages.result import Result
-from tuneloop.stages.run import exclusively
+from tuneloop.stages.run import PipelineRun, exclusively
 from tuneloop.tasks import stages
-from tuneloop.versioning.dvc_file import uses_dvc
+
+log = logging.getLogger(__name__)
 
 
 @flow(flow_run_name="{name}", persist_result=False, on_cancellation=[mark_cancelled])
@@ -27,12 +36,47 @@ def retrain(
         promote: False registers and judges the model, but moves no alias.
     """
     home = Project.find(project)
-    with cancellable(), exclusively(home, name):
+    with cancellable(), reported(home, name, is_trial=bool(overrides) or not promote), exclusively(home, name):
         run = stages.resolve(home, name, overrides, force, promote)
+        return _train_and_judge(run, stages.prepare(run))[0]
+
+
+def _tell_of_crash(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) -> None:
+    """A tick that is killed cannot tell of that itself."""
+    outbox = Outbox(Project.find(flow_run.parameters["project"]), flow_run.parameters["name"])
+    outbox.post_failure(f"The run crashed, and the next goes on from its checkpoint. {state.message}")
+    outbox.deliver(to_block)
+
+
+@flow(flow_run_name="{name}", persist_result=False, on_cancellation=[mark_cancelled], on_crashed=[_tell_of_crash])
+def tick(name: str, project: str) -> State[Any]:
+    """Pull a pipeline's data, and retrain it if enough has changed. The final state is named for the outcome."""
+    home = Project.find(project)
+    end_with_scheduler()
+    show_log()
+    with cancellable(), reported(home, name), exclusively(home, name):
+        if home.uses_dvc:
+            stages.pull_data(home, name)
+        run = stages.resolve(home, name, overrides=(), force=False, promote=True)
         data = stages.prepare(run)
-        model = stages.train(run, data)
-        scores = stages.evaluate(run, data, model)
-        result = stages.register(run, data, model, scores)
-        if uses_dvc(home) and not overrides:
-            stages.record_in_dvc(run)
-    return result
+        if reason := stages.reason_to_wait(run, data):
+            return Completed(name="Waiting", message=reason)
+        result, is_news = _train_and_judge(run, data)
+    if not is_news:
+        return Completed(name="Unchanged", message=f"Version {result.version} has been judged.")
+    log.info("%s version %d: %s. %s", name, result.version, result.verdict, result.reason)
+    return Completed(name=result.verdict.replace("_", " ").capitalize(), message=result.reason)
+
+
+def _train_and_judge(run: PipelineRun, data: Output) -> tuple[Result, bool]:
+    """Also says whether the verdict is new."""
+    records = run.project.uses_dvc and not run.overrides
+    if records:
+        stages.keep_data(run, data)
+    model = stages.train(run, data)
+    scores = stages.evaluate(run, data, model)
+    result = stages.register(run, data, model, scores)
+    is_news = announce(run.project, result)
+    if records:
+        stages.record_in_dvc(run)
+    return result, is_news

@@ -1,10 +1,9 @@
 """The Prefect server that flows report to."""
 
 import logging
-import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -15,13 +14,22 @@ from prefect.settings import PREFECT_API_URL, PREFECT_HOME, get_current_settings
 
 from tuneloop.console import redact
 from tuneloop.errors import TransientError
-from tuneloop.launch.launchers import free_port
+from tuneloop.launch.launchers import free_port, is_listening
 from tuneloop.launch.tether import Tethered
 from tuneloop.project import Project
 
 log = logging.getLogger(__name__)
 
 START_SECONDS = 180
+# What a server of the project's own is for.
+TEMPORARY = {"PREFECT__SERVER_EPHEMERAL": "1"}
+SCHEDULING: dict[str, str] = {}
+PAGES = {
+    "PREFECT__SERVER_WEBSERVER_ONLY": "1",
+    "PREFECT_UI_ENABLED": "1",
+    "PREFECT_UI_API_URL": "/api",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+}
 
 
 @contextmanager
@@ -30,35 +38,44 @@ def session(project: Path | str = ".") -> Iterator[None]:
 
     On leaving, it waits until the server has been sent every record.
     """
-    with ExitStack() as stack:
-        if url := get_current_settings().api.url:
-            if problem := _unhealthy():
-                raise TransientError(redact(f"Prefect at {url} does not answer: {problem}. Check PREFECT_API_URL."))
-        else:
-            stack.enter_context(_temporary_server(Project.find(project)))
-        stack.callback(APILogWorker.drain_all)
-        stack.callback(EventsWorker.drain_all)
+    with connected(Project.find(project) if not get_current_settings().api.url else None, TEMPORARY):
         yield
 
 
 @contextmanager
-def _temporary_server(project: Project) -> Iterator[None]:
+def connected(project: Project | None, role: Mapping[str, str], port: int | None = None) -> Iterator[Tethered | None]:
+    """Gives the project's own server, or None where one is configured."""
+    with ExitStack() as stack:
+        server = None
+        if url := get_current_settings().api.url:
+            if problem := _unhealthy():
+                raise TransientError(redact(f"Prefect at {url} does not answer: {problem}. Check PREFECT_API_URL."))
+        else:
+            assert project
+            server = stack.enter_context(_own_server(project, role, port))
+        stack.callback(APILogWorker.drain_all)
+        stack.callback(EventsWorker.drain_all)
+        yield server
+
+
+@contextmanager
+def _own_server(project: Project, role: Mapping[str, str], port: int | None) -> Iterator[Tethered]:
     home = project.state / "prefect"
     home.mkdir(exist_ok=True)
     with ExitStack() as stack:
         # A server migrates its database as it starts, and two at once would collide.
         with project.lock("prefect"):
-            port, log_file = free_port(), home / "server.log"
+            port, log_file = port or free_port(), home / "server.log"
             log_file.unlink(missing_ok=True)
-            server = Tethered(_command(port), _environment(home), log_file)
+            server = Tethered(_command(port), {**_environment(home), **role}, log_file)
             stack.callback(server.stop)
             url = f"http://127.0.0.1:{port}/api"
             stack.enter_context(temporary_settings({PREFECT_API_URL: url, PREFECT_HOME: home}))
             deadline = time.monotonic() + START_SECONDS
-            while not _listening(port):
+            while not is_listening(port):
                 if server.wait(0.05) is not None or time.monotonic() > deadline:
                     raise TransientError(f"The Prefect server did not start. Its output is in {log_file}.")
-        yield
+        yield server
 
 
 def _command(port: int) -> list[str]:
@@ -70,14 +87,11 @@ def _environment(home: Path) -> dict[str, str]:
     return {
         "PREFECT_HOME": str(home),
         "PREFECT_UI_ENABLED": "0",
-        "PREFECT__SERVER_EPHEMERAL": "1",
+        "PREFECT_UI_STATIC_DIRECTORY": str(home / "pages"),
+        # Several servers may share the database, and a scheduler's must know its leases again after a kill.
+        "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
         "PREFECT__SERVER_FINAL": "1",
     }
-
-
-def _listening(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def _unhealthy() -> Exception | None:

@@ -7,18 +7,21 @@ from dataclasses import replace
 from prefect import task
 
 from tuneloop.cache.store import Output, Work
+from tuneloop.config.params import Params
 from tuneloop.errors import ParamsError
+from tuneloop.outbox import Outbox
 from tuneloop.project import Project
 from tuneloop.stages import evaluate as evaluating
 from tuneloop.stages import prepare as preparing
 from tuneloop.stages import register as registering
 from tuneloop.stages import train as training
-from tuneloop.stages import upstream
+from tuneloop.stages import upstream, waiting
 from tuneloop.stages.announce import announce, announce_notes
 from tuneloop.stages.result import Result
 from tuneloop.stages.run import PipelineRun
 from tuneloop.tasks.policy import RETRIED, UNCACHED
 from tuneloop.versioning import commit, dvc_file
+from tuneloop.versioning import data as dvc_data
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +31,22 @@ def resolve(project: Project, name: str, overrides: Sequence[str], force: bool, 
     run = announce_notes(PipelineRun(project, name, overrides, force, promote))
     upstream.record(run)
     return run
+
+
+@task(**RETRIED, **UNCACHED)
+def pull_data(project: Project, name: str) -> None:
+    dvc_data.pull(project, Params.read(project.params_file).pipeline(name))
+
+
+@task(**RETRIED, **UNCACHED)
+def keep_data(run: PipelineRun, data: Output) -> None:
+    if not run.store.has(training.plan(run, data)):
+        dvc_data.keep(run.project, run.params)
+
+
+@task(**RETRIED, **UNCACHED)
+def reason_to_wait(run: PipelineRun, data: Output) -> str | None:
+    return waiting.reason_to_wait(run, data)
 
 
 def prepare(run: PipelineRun) -> Output:
@@ -45,7 +64,7 @@ def evaluate(run: PipelineRun, data: Output, model: Output) -> Output:
 @task(**RETRIED, **UNCACHED)
 def register(run: PipelineRun, data: Output, model: Output, scores: Output) -> Result:
     """Never cached here: only the registry knows whether there is anything to do."""
-    return registering.register(run, data, model, scores)
+    return registering.register(run, data, model, scores, Outbox(run.project, run.name).expect_news)
 
 
 @task(**RETRIED, **UNCACHED)
@@ -59,7 +78,8 @@ def record_in_dvc(run: PipelineRun) -> None:
     except ParamsError as error:
         log.warning("dvc.lock is left as it was, until this is mended: %s", error)
         return
-    commit.commit(run.project, run.name)
+    if commit.commit(run.project, run.name):
+        dvc_data.keep(run.project, run.params)
 
 
 @task(**RETRIED, cache_key_fn=lambda _, given: given["work"].fingerprint, persist_result=True, result_serializer="json")

@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import shutil
 import signal
@@ -38,8 +39,16 @@ settings.load_profile("quick")
 
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that neither process is left to finish one alone."""
-    longest = ["test_kills", "test_project", "test_strategies", "test_launchers", "test_chains", "test_flow"]
+    longest = ["test_kills", "test_project", "test_strategies", "test_launchers", "test_scheduling", "test_chains"]
     items.sort(key=lambda item: [*longest, item.path.stem].index(item.path.stem))
+
+
+@pytest.fixture(autouse=True)
+def own_log(monkeypatch):
+    """A command sends the log to the terminal alone, which must not outlast its test."""
+    log = logging.getLogger("tuneloop")
+    monkeypatch.setattr(log, "handlers", [])
+    monkeypatch.setattr(log, "propagate", True)
 
 
 @pytest.fixture(scope="session")

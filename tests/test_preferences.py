@@ -163,7 +163,7 @@ def test_a_reward_model_takes_messages_and_answers_on_the_command_line(lab, monk
         served.predict([{"input": "Hello"}])
     monkeypatch.chdir(lab.root)
     assert float(CliRunner().invoke(main, ["generate", "tiny", "Hello", "--output", "Hi"]).stdout) == score
-    assert "no use for --seed" in CliRunner().invoke(main, ["generate", "tiny", "Hello", "--seed", "1"]).stderr
+    assert "no use for seed" in CliRunner().invoke(main, ["generate", "tiny", "Hello", "--seed", "1"]).stderr
     with pytest.raises(ParamsError, match="cannot be compared"):
         lab.run("recipe=dpo", "train.steps=1")
 

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import shutil
 import socket
@@ -7,9 +8,13 @@ from urllib.request import url2pathname
 
 import mlflow.pyfunc
 import pytest
+from click.testing import CliRunner
 
+from tests.support.inline import InlineBackend
 from tests.support.lab import shell, tickets
+from tests.support.line import faulty_line
 from tests.support.waiting import eventually
+from tuneloop.cli import main
 from tuneloop.errors import RunError, TransientError
 from tuneloop.launch.launchers import free_port
 from tuneloop.launch.tether import Tethered
@@ -65,7 +70,7 @@ def test_no_promote_and_dvc_experiments_move_no_alias(lab, monkeypatch):
     assert lab.run().champion == 1
 
 
-@pytest.mark.parametrize("step", ["create", "promote", "record"])
+@pytest.mark.parametrize("step", ["create", "point", "record"])
 def test_a_crash_while_registering_is_made_good(lab, monkeypatch, step):
     def crash(*_):
         raise KeyboardInterrupt
@@ -179,13 +184,27 @@ def test_a_team_server_holds_the_versions_and_its_password_is_never_shown(
     server = Tethered(command, {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}, tmp_path / "server.log")
     try:
         eventually(lambda: "Application startup complete" in (tmp_path / "server.log").read_text(), 120)
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{port}")
-        lab.run()
-        result = lab.run("train.steps=20", "evaluate.limit=31")
-        assert (result.against, result.champion, lab.ran()) == ("version 1", 2, [])
+        with faulty_line(port) as line:
+            monkeypatch.setenv("MLFLOW_TRACKING_URI", line.url.replace("//", "//me:hunter2@"))
+            monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+            with monkeypatch.context() as outage, pytest.raises(TransientError):  # noqa: PT012
+                outage.setattr(InlineBackend, "wait", lambda backend, _: setattr(line, "down", True) or backend.status)
+                lab.run()
+            line.down = False
+            assert lab.ran() == ["register"]
+            result = lab.run("train.steps=20", "evaluate.limit=31")
+            assert (result.against, result.champion, result.drift.new_rows, lab.ran()) == ("version 1", 2, 0, [])
+            assert len(lab.versions.client.get_metric_history(lab.versions.all()[0].run_id, "loss")) == 6
+            (tmp_path / "elsewhere").mkdir()
+            with contextlib.chdir(tmp_path / "elsewhere"):
+                assert "@champion" in CliRunner().invoke(main, ["models", "tiny"]).stdout
+            shown = [
+                lab.command(*words)
+                for words in (["rollback", "tiny"], ["reproduce", "tiny", 2], ["generate", "tiny", "a"])
+            ]
     finally:
         server.stop()
-    assert "hunter2" not in "".join([*capfd.readouterr(), result.model_dump_json()])
+    assert "hunter2" not in "".join([*capfd.readouterr(), *shown, result.model_dump_json()])
 
 
 class Page(HTMLParser):

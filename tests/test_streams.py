@@ -14,8 +14,8 @@ from pydantic import TypeAdapter
 
 from tests.support.hub import serve_dataset
 from tests.support.lab import NAME, documents
+from tests.support.line import faulty_line
 from tests.support.models import tokenizer
-from tests.support.s3 import faulty_line
 from tests.test_corpus import blocks
 from tuneloop.data import remote, trained_on
 from tuneloop.data.blocks import StreamPlan

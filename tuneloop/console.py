@@ -60,6 +60,13 @@ class LogHandler(logging.Handler):
             stderr.print(message)
 
 
+def show_log() -> None:
+    """In a process that is tuneloop's own."""
+    ours = logging.getLogger("tuneloop")
+    ours.handlers, ours.propagate = [LogHandler()], False
+    ours.setLevel(logging.INFO)
+
+
 class Meter:
     """A live progress bar on a terminal, and a plain line now and then anywhere else."""
 

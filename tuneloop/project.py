@@ -1,17 +1,23 @@
 """Where a project keeps things."""
 
+import atexit
 import logging
 import os
+import tempfile
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from tuneloop.errors import ParamsError
+from tuneloop.files import remove
 
 log = logging.getLogger(__name__)
+
+STARTED = "started"
 
 
 def in_experiment() -> bool:
@@ -41,6 +47,17 @@ class Project:
                     return cls(folder)
         raise ParamsError(f"No params.yaml in {start} or above it. Create a project with `tuneloop init`.")
 
+    @classmethod
+    def for_registry(cls) -> "Project":
+        """A machine that only uses a team's registry needs no project, and gets a passing folder."""
+        try:
+            return cls.find()
+        except ParamsError:
+            if not os.environ.get("MLFLOW_TRACKING_URI"):
+                raise
+        atexit.register(remove, folder := Path(tempfile.mkdtemp(prefix="tuneloop-")))
+        return cls(folder)
+
     @property
     def params_file(self) -> Path:
         return self.root / "params.yaml"
@@ -56,6 +73,10 @@ class Project:
             copy = next((f for f in (self.root, *self.root.parents) if (f / ".dvc").is_dir()), self.root)
             return Path(os.environ["DVC_ROOT"]) / self.root.relative_to(copy)
         return self.root
+
+    @property
+    def uses_dvc(self) -> bool:
+        return any((folder / ".dvc").is_dir() for folder in (self.root, *self.root.parents))
 
     def artifacts(self, name: str) -> Path:
         return self.root / "artifacts" / name
@@ -82,3 +103,27 @@ class Project:
             yield
         finally:
             lock.release()
+
+    @contextmanager
+    def lock_if_free(self, name: str) -> Iterator[bool]:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(FileLock(self.state / "locks" / f"{name}.lock", timeout=0))
+            except Timeout:
+                free = False
+            else:
+                free = True
+            yield free
+
+    @contextmanager
+    def working(self) -> Iterator[Path]:
+        """Keeps `gc` from whatever is used from now on. Gives a folder that lasts as long."""
+        folder = self.state / "jobs" / uuid.uuid4().hex
+        with FileLock(folder.with_suffix(".lock")):
+            folder.mkdir()
+            (folder / STARTED).touch()
+            try:
+                yield folder
+            finally:
+                remove(folder)
+                folder.with_suffix(".lock").unlink()

@@ -1,5 +1,6 @@
 """A small project to try things in."""
 
+import contextlib
 import csv
 import json
 import os
@@ -9,7 +10,9 @@ from pathlib import Path
 from random import Random
 
 import mlflow.pyfunc
+from click.testing import CliRunner
 
+from tuneloop.cli import main
 from tuneloop.config import yaml
 from tuneloop.data.report import DataReport
 from tuneloop.project import Project
@@ -19,6 +22,7 @@ from tuneloop.scaffold.samples import preference_row, summary_row
 from tuneloop.stages.direct import run_stages
 from tuneloop.stages.run import PipelineRun
 from tuneloop.training.job import Summary
+from tuneloop.versioning.setup import add_data, init_dvc
 
 REPOSITORY = Path(__file__).parents[2]
 NAME = "tiny"
@@ -36,6 +40,16 @@ def preferences(count, seed=0):
 
 def documents(count, seed=0):
     return [{"text": row["input"]} for row in tickets(count, seed)]
+
+
+def labelled(numbers, shuffled=False):
+    """Rows whose answer follows from their last word, which a tiny model learns in a few dozen steps."""
+    answers = {" blender": " Lima", " toaster": " Osaka", " router": " Perth", " webcam": " Cork"}
+    random, things = Random(0), list(answers)
+    return [
+        {"input": f"{n}{things[n % 4]}", "output": answers[random.choice(things) if shuffled else things[n % 4]]}
+        for n in numbers
+    ]
 
 
 def write_rows(path, rows):
@@ -127,6 +141,19 @@ class Lab:
 
     def ran(self, *overrides, **options):
         return [stage for stage, state in self.run(*overrides, **options).stages.items() if state == "ran"]
+
+    def command(self, *arguments, status=0):
+        """A `tuneloop` command in this process. With --json, what it printed."""
+        with contextlib.chdir(self.root):
+            done = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        assert done.exit_code == status, done.output
+        return json.loads(done.stdout) if "--json" in arguments else done.output
+
+    def under_dvc(self):
+        shell("git", "init", cwd=self.root)
+        init_dvc(self.project)
+        add_data(self.project, self.root / "data")
+        return self
 
     @property
     def versions(self):

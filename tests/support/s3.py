@@ -1,11 +1,8 @@
-"""A real S3 store on loopback, and a line to it that can be cut."""
+"""A real S3 store on loopback."""
 
 import os
-import socket
 import subprocess
 from contextlib import contextmanager, suppress
-from socketserver import BaseRequestHandler, ThreadingTCPServer
-from threading import Thread
 
 import httpx
 
@@ -34,29 +31,3 @@ def minio(folder):
             yield port
         finally:
             server.kill()
-
-
-@contextmanager
-def faulty_line(port, after):
-    """Gives a server whose every connection to `port` breaks once it has brought back that many bytes."""
-
-    class Relay(BaseRequestHandler):
-        def handle(self):
-            with socket.create_connection(("127.0.0.1", port)) as store:
-                Thread(target=self.forward, args=[store], daemon=True).start()
-                left = after
-                while left and (data := store.recv(left)):
-                    self.request.sendall(data)
-                    left -= len(data)
-                line.cuts += not left
-
-        def forward(self, store):
-            with suppress(OSError):
-                while data := self.request.recv(2**16):
-                    store.sendall(data)
-
-    with ThreadingTCPServer(("127.0.0.1", 0), Relay) as line:
-        line.daemon_threads, line.cuts, line.url = True, 0, f"http://127.0.0.1:{line.server_address[1]}"
-        Thread(target=line.serve_forever, daemon=True).start()
-        yield line
-        line.shutdown()

@@ -7,6 +7,7 @@ import sqlite3
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from pydantic_core import to_jsonable_python
@@ -24,15 +25,16 @@ def digest(value: object) -> str:
 
 
 class Checksums:
-    """SHA-256 of files, remembered so that gigabytes of unchanged weights are read only once.
+    """Hashes of files, remembered so that gigabytes of unchanged weights are read only once.
 
     A memory holds while the inode, size, and modification and change times do. No program can set a change
     time back. A file changed within the clock's resolution of now is not remembered, as a second write
     could go unseen.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.database = folder / "checksums-1.db"
+    def __init__(self, folder: Path, algorithm: str = "sha256") -> None:
+        self.algorithm = algorithm
+        self.database = folder / ("checksums-1.db" if algorithm == "sha256" else f"checksums-{algorithm}-1.db")
 
     def of(self, files: Sequence[Path]) -> list[str]:
         try:
@@ -50,15 +52,16 @@ class Checksums:
             memory.execute("CREATE TABLE IF NOT EXISTS files (path BLOB PRIMARY KEY, stamp TEXT, sha TEXT)")
             return [self._checksum(file, memory) for file in files]
 
-    @staticmethod
-    def _checksum(file: Path, memory: sqlite3.Connection) -> str:
+    def _checksum(self, file: Path, memory: sqlite3.Connection) -> str:
         stat = file.stat()
         key = (bytes(file), f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}")
         if known := memory.execute("SELECT sha FROM files WHERE path = ? AND stamp = ?", key).fetchone():
             return str(known[0])
         settled = time.time_ns() - stat.st_ctime_ns > SETTLED_NS
         with file.open("rb") as stream:
-            checksum = hashlib.file_digest(stream, "sha256").hexdigest()
+            checksum = hashlib.file_digest(
+                stream, partial(hashlib.new, self.algorithm, usedforsecurity=False)
+            ).hexdigest()
         if settled:
             memory.execute("REPLACE INTO files VALUES (?, ?, ?)", (*key, checksum))
         return checksum

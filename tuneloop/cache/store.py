@@ -58,6 +58,8 @@ class Store:
         """The output of `work`, built only if need be, and published."""
         with self._lock(work):
             output = (None if force else self._find(work)) or self._build(work)
+            # When it was last used, for `gc`.
+            output.path.touch()
             if work.published_in and self._whole(work.published_in, work) != output.manifest:
                 self._copy(work, output.path, work.published_in)
         return output

@@ -3,7 +3,7 @@
 import click
 
 from tuneloop import __version__
-from tuneloop.cli import doctor, pipelines, projects, registry, scoring
+from tuneloop.cli import doctor, operation, pipelines, projects, registry, scoring, serving
 from tuneloop.cli.output import Commands
 
 
@@ -19,7 +19,15 @@ for _command in (
     pipelines.stage,
     pipelines.join,
     registry.models,
-    registry.generate,
+    registry.promote,
+    registry.rollback,
+    registry.compare,
+    registry.reproduce,
+    serving.generate,
+    serving.serve,
+    operation.schedule,
+    operation.ui,
+    operation.gc,
     scoring.score,
     doctor.doctor,
     projects.sync,

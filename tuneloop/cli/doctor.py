@@ -2,7 +2,7 @@
 
 import click
 
-from tuneloop.cli.output import json_option, overrides_option, print_json, say
+from tuneloop.cli.output import json_option, overrides_option, print_json, say, size
 
 
 @click.command()
@@ -15,16 +15,16 @@ def doctor(name: str | None, overrides: tuple[str, ...], as_json: bool) -> None:
 
     found = diagnose(name, overrides)
     lines = {
-        **{key: f"{d.name}, {_size(d.memory)}, {'with' if d.bf16 else 'no'} bf16" for key, d in found.devices.items()},
-        "disk": f"{_size(found.free_disk)} free",
+        **{key: f"{d.name}, {size(d.memory)}, {'with' if d.bf16 else 'no'} bf16" for key, d in found.devices.items()},
+        "disk": f"{size(found.free_disk)} free",
         **{tool: path or "not found" for tool, path in found.compilers.items()},
         "libraries": ", ".join(f"{library} {version}" for library, version in found.libraries.items()),
         **{feature: " ".join(lacks) or "ready" for feature, lacks in found.features.items()},
     }
     if fit := found.pipeline:
         lines[""] = f"\n{fit.name}, in {fit.precision}, for each device, with every example at its longest:"
-        lines |= {part: _size(size) for part, size in fit.memory.model_dump().items()}
-        lines["available"] = _size(fit.available)
+        lines |= {part: size(amount) for part, amount in fit.memory.model_dump().items()}
+        lines["available"] = size(fit.available)
     if as_json:
         print_json(found)
     else:
@@ -32,7 +32,3 @@ def doctor(name: str | None, overrides: tuple[str, ...], as_json: bool) -> None:
         for problem in fit.problems if fit else ():
             say(problem, style="red")
     click.get_current_context().exit(int(bool(fit and fit.problems)))
-
-
-def _size(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:,.1f} MB"

@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import os
+import signal
 import sys
 from contextlib import redirect_stdout
 from typing import Any
@@ -12,7 +13,7 @@ import click
 from pydantic_core import to_jsonable_python
 from rich.console import Console
 
-from tuneloop.console import LogHandler
+from tuneloop.console import show_log
 from tuneloop.errors import TuneloopError
 
 log = logging.getLogger("tuneloop")
@@ -43,8 +44,7 @@ class Commands(click.Group):
             os.environ.setdefault(name, value)
         # Most of a short command is importing, and an eighth of that is the collector looking for garbage in vain.
         gc.set_threshold(50_000)
-        log.handlers, log.propagate = [LogHandler()], False
-        log.setLevel(logging.INFO)
+        show_log()
         ctx.obj = Console(file=sys.stdout, markup=False, highlight=False, emoji=False)
         try:
             # Whatever a library prints must not end up in the JSON.
@@ -64,6 +64,10 @@ def exit_code(error: Exception) -> int:
     return error.exit_code if isinstance(error, TuneloopError) else 1
 
 
+def end_in_order_on_sigterm() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+
+
 def stdout() -> Console:
     console: Console = click.get_current_context().obj
     return console
@@ -76,3 +80,7 @@ def say(text: str = "", style: str | None = None) -> None:
 
 def print_json(value: object) -> None:
     print(json.dumps(to_jsonable_python(value), indent=2), file=stdout().file, flush=True)
+
+
+def size(amount: int) -> str:
+    return f"{amount / 1e9:,.1f} GB" if amount >= 1e8 else f"{amount / 1e6:,.1f} MB"

@@ -2,12 +2,10 @@
 
 import logging
 import os
-import signal
-import sys
 
 import click
 
-from tuneloop.cli.output import exit_code, json_option, overrides_option, print_json
+from tuneloop.cli.output import end_in_order_on_sigterm, exit_code, json_option, overrides_option, print_json
 from tuneloop.console import redact
 from tuneloop.errors import NoSuchVersion, TuneloopError
 from tuneloop.project import Project
@@ -42,7 +40,7 @@ def run(
     for name in selected:
         params.pipeline(name, overrides)
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    end_in_order_on_sigterm()
     os.environ.setdefault("PREFECT_HOME", str(project.state / "prefect"))
     from tuneloop.cli.tables import show_result
     from tuneloop.flows import retrain, session

@@ -1,83 +1,134 @@
-"""`models` and `generate`."""
+"""`models`, `promote`, `rollback`, `compare` and `reproduce`."""
 
-import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
-from tuneloop.cli.output import json_option, print_json, stdout
-from tuneloop.console import drafts, inert
+from tuneloop.cli.output import end_in_order_on_sigterm, json_option, overrides_option, print_json, say
+from tuneloop.console import inert
 from tuneloop.errors import InputError, suggest
 from tuneloop.project import Project
+
+if TYPE_CHECKING:
+    from tuneloop.registry.champions import Move
+    from tuneloop.registry.versions import Versions
 
 
 @click.command()
 @click.argument("name", required=False)
 @json_option
 def models(name: str | None, as_json: bool) -> None:
-    """List registered versions, with their verdicts and aliases."""
+    """List registered versions, with their verdicts and aliases, and how the champion has changed."""
     from tuneloop.cli.tables import show_versions
     from tuneloop.config.chains import CHAMPION
     from tuneloop.config.params import Params
-    from tuneloop.registry.connection import Connection
-    from tuneloop.registry.versions import Versions
+    from tuneloop.registry.champions import history
 
-    project = Project.find()
-    connection, pipelines = Connection(project), Params.read(project.params_file).names
-    found = {model: Versions(connection, model).all() for model in ([name] if name else pipelines)}
-    if name and not found[name] and name not in pipelines:
+    file = (Project.for_registry() if name else Project.find()).params_file
+    pipelines = Params.read(file).names if file.exists() else []
+    registered = map(_versions, [name] if name else pipelines)
+    found = {each.name: (each.all(), history(each)) for each in registered}
+    if name and not found[name][0] and name not in pipelines:
         raise InputError(f"There is no pipeline or registered model {name!r}. {suggest(name, pipelines)}")
     if as_json:
         listing = {
             model: {
                 "champion": next((v.version for v in versions if CHAMPION in v.aliases), None),
                 "versions": versions,
+                "history": moves,
             }
-            for model, versions in found.items()
+            for model, (versions, moves) in found.items()
         }
         print_json(listing[name] if name else listing)
     else:
-        for model, versions in found.items():
-            show_versions(model, versions)
+        for model, (versions, moves) in found.items():
+            show_versions(model, versions, moves)
+
+
+why_option = click.option("--reason", "-m", default="no reason was given", help="Why, for the history.")
 
 
 @click.command()
-@click.argument("model", metavar="NAME[@ALIAS|/VERSION]")
-@click.argument("text")
-@click.option("--input", "context", help="The input that goes with an instruction.")
-@click.option("--system", help="A system prompt.")
-@click.option("--output", "response", help="For a reward model: the response to score.")
-@click.option("--max-new-tokens", type=int, help="Default: what the version was evaluated with.")
-@click.option("--num-beams", type=int, help="Default: what the version was evaluated with.")
-@click.option("--temperature", type=float, help="Above 0, tokens are sampled.")
-@click.option("--top-p", type=float, help="Sample only from this much of the probability.")
-@click.option("--top-k", type=int, help="Sample only from this many tokens.")
-@click.option("--steps", type=int, help="For diffusion: passes of the model. Default: one for each mask.")
-@click.option("--order", help="For diffusion: entropy (the default), maskgit_plus, topk_margin or origin.")
-@click.option("--seed", type=int, help="Makes a sample repeatable.")
+@click.argument("name")
+@click.argument("version", type=int)
+@why_option
 @json_option
-def generate(
-    model: str, text: str, context: str | None, system: str | None, response: str | None, as_json: bool, **decoding: Any
-) -> None:
-    """Answer TEXT (- reads stdin) with a registered model, by default the champion.
+def promote(name: str, version: int, reason: str, as_json: bool) -> None:
+    """Make VERSION the champion, whatever the gate said."""
+    from tuneloop.registry import champions
 
-    A diffusion model also fills in each <mask> in TEXT.
-    """
-    from tuneloop.registry.serving import answer
+    _tell(name, version, champions.promote(_versions(name), version, reason), as_json)
 
-    text = sys.stdin.read().rstrip("\n") if text == "-" else text
-    params = {key: value for key, value in decoding.items() if value is not None}
-    request: Any = text
-    if context:
-        request = {"system": system, "instruction": text, "input": context}
-    elif system or response is not None:
-        request = {"messages": [{"role": "system", "content": system}] * bool(system)}
-        request["messages"].append({"role": "user", "content": text})
-    if response is not None:
-        request["output"] = response
-    with drafts() as show:
-        version, output = answer(Project.find(), model, request, params, show)
+
+@click.command()
+@click.argument("name")
+@why_option
+@json_option
+def rollback(name: str, reason: str, as_json: bool) -> None:
+    """Go back to the earlier champion. No run promotes the present one again."""
+    from tuneloop.registry import champions
+
+    move = champions.rollback(_versions(name), reason)
+    _tell(name, move.version, move, as_json)
+
+
+@click.command()
+@click.argument("name")
+@click.argument("a", type=int)
+@click.argument("b", type=int)
+@overrides_option
+@json_option
+def compare(name: str, a: int, b: int, overrides: tuple[str, ...], as_json: bool) -> None:
+    """Compare two versions on today's test rows. A gain is B's over A."""
+    from tuneloop.cli.tables import show_duel
+    from tuneloop.stages import compare as comparing
+    from tuneloop.stages.run import PipelineRun
+
+    project, versions = Project.find(), _versions(name)
+    first, second = versions.named(None, a), versions.named(None, b)
+    with project.working():
+        duel = comparing.compare(PipelineRun(project, name, overrides), versions, first, second)
+    print_json(duel) if as_json else show_duel(name, duel)
+
+
+@click.command()
+@click.argument("name")
+@click.argument("version", type=int)
+@overrides_option
+@json_option
+def reproduce(name: str, version: int, overrides: tuple[str, ...], as_json: bool) -> None:
+    """Train VERSION again from its own params and data. Exits with 0 only if the weights are identical."""
+    from tuneloop.stages import reproduce as reproducing
+
+    end_in_order_on_sigterm()
+    versions = _versions(name)
+    found = reproducing.reproduce(Project.find(), versions, versions.named(None, version), overrides)
     if as_json:
-        print_json({"version": version, "output": output})
+        print_json(found)
     else:
-        print(inert(str(output)) if stdout().is_terminal else output, file=stdout().file)
+        say(
+            f"The weights {'are identical to' if found.identical else 'differ from'} those of version {version}.",
+            "bold",
+        )
+        say(f"  registered  {found.weights_sha256}\n  reproduced  {found.reproduced_sha256}")
+        for difference in found.differences:
+            say(inert(difference))
+    click.get_current_context().exit(int(not found.identical))
+
+
+def _versions(name: str) -> "Versions":
+    from tuneloop.config.params import NAME, NAME_RULE
+    from tuneloop.registry.connection import Connection
+    from tuneloop.registry.versions import Versions
+
+    if not NAME.fullmatch(name):
+        raise InputError(f"{name!r}: {NAME_RULE}")
+    return Versions(Connection(Project.for_registry()), name)
+
+
+def _tell(name: str, champion: int, move: "Move | None", as_json: bool) -> None:
+    if as_json:
+        print_json({"champion": champion, "move": move})
+    else:
+        instead = f", in place of version {move.previous}" if move and move.previous else "" if move else " already"
+        say(f"Version {champion} is the champion of {name}{instead}.")

@@ -14,7 +14,9 @@ from tuneloop.registry.verdict import REPORT
 from tuneloop.stages.result import Result
 
 if TYPE_CHECKING:
+    from tuneloop.registry.champions import Move
     from tuneloop.registry.versions import Version
+    from tuneloop.stages.compare import Duel
 
 STYLES = {"promoted": "bold green", "rejected": "bold red"}
 
@@ -26,26 +28,43 @@ def _table(first: str, *others: str) -> Table:
     return table
 
 
-def show_result(result: Result, aside: bool) -> None:
-    console = stderr if aside else stdout()
-    table = _table("metric", "candidate", "baseline", "gain", "90% interval")
-    for name, row in result.comparisons.items():
+def _scores(judged: "Result | Duel", ours: str, theirs: str) -> Table:
+    table = _table("metric", ours, theirs, "gain", "90% interval")
+    parts = {f"{judged.metric} on {label}": part.comparison for label, part in judged.parts.items() if part.comparison}
+    for name, row in (judged.comparisons | parts).items():
         cells = (
             f"{row.candidate:.4g}",
             f"{row.baseline:.4g}",
             f"{row.gain:+.3g}",
             f"{row.low:+.3g} to {row.high:+.3g}",
         )
-        table.add_row(name, *cells, style="bold" if name == result.metric else None)
+        table.add_row(inert(name), *cells, style="bold" if name == judged.metric else None)
+    return table
+
+
+def show_duel(name: str, duel: "Duel") -> None:
+    stdout().print(_scores(duel, f"version {duel.b}", f"version {duel.a}"))
+    winner = f"Version {duel.better} of {name} is" if duel.better else "Neither is clearly"
+    left_out = f" {duel.excluded} more were left out, as a model was trained on them or cannot take them." * bool(
+        duel.excluded
+    )
+    stdout().print(f"\n{winner} better in {duel.metric}, on {duel.examples} examples.{left_out}", soft_wrap=True)
+
+
+def show_result(result: Result, aside: bool) -> None:
+    console, table = stderr if aside else stdout(), _scores(result, "candidate", "baseline")
     repeated = " (as judged before)" if result.stages["register"] == "cached" else ""
     console.print(f"\n{result.name} version {result.version} against {result.against}\n", style="bold")
     console.print(table)
-    console.print(f"\n{result.verdict.capitalize()}{repeated}.", style=STYLES.get(result.verdict, "bold yellow"))
+    console.print(
+        f"\n{result.verdict.replace('_', ' ').capitalize()}{repeated}.", style=STYLES.get(result.verdict, "bold yellow")
+    )
     champion = f"Version {result.champion} is the champion." if result.champion else "There is no champion."
     reference = "@champion" if result.champion else f"/{result.version}"
     report = result.artifacts / REPORT
     lines = [
-        result.reason,
+        inert(result.reason),
+        *([f"Data since {result.against}: {result.drift.summary()}."] if result.drift else []),
         f"Report: {report.relative_to(Path.cwd()) if report.is_relative_to(Path.cwd()) else report}",
         f"\n{champion} To load {'it' if result.champion else 'this version'}:",
         f"  export MLFLOW_TRACKING_URI={shlex.quote(result.tracking_uri)}",
@@ -54,7 +73,7 @@ def show_result(result: Result, aside: bool) -> None:
     console.print("\n".join(lines), soft_wrap=True)
 
 
-def show_versions(name: str, versions: Sequence["Version"]) -> None:
+def show_versions(name: str, versions: Sequence["Version"], moves: Sequence["Move"]) -> None:
     if not versions:
         stdout().print(f"{name} has no versions. `tuneloop run {name}` trains one.")
         return
@@ -66,3 +85,10 @@ def show_versions(name: str, versions: Sequence["Version"]) -> None:
         when = f"{version.created.astimezone():%Y-%m-%d %H:%M}"
         table.add_row(f"version {version.version}", aliases, inert(version.verdict or "not judged"), *scores, when)
     stdout().print(table)
+    for move in moves:
+        how = {"gate": "passed the gate, run", "promote": "was promoted", "rollback": "was restored"}[move.action]
+        why = "." if move.action == "gate" else f": {move.why}"
+        stdout().print(
+            inert(f"{move.when.astimezone():%Y-%m-%d %H:%M}  version {move.version} {how} by {move.who}{why}"),
+            soft_wrap=True,
+        )

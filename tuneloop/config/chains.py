@@ -8,7 +8,7 @@ from tuneloop.config.params import Params
 from tuneloop.config.sections import lookup
 from tuneloop.errors import ParamsError
 
-SCHEME, CHAMPION = "models:", "champion"
+SCHEME, CHAMPION, CHALLENGER = "models:", "champion", "challenger"
 REFERENCE = re.compile(r"(?:models:/)?(?P<name>[^@/]+)(?:@(?P<alias>.+)|/(?P<number>\d+))?")
 FILE = "upstream.json"
 """Among a pipeline's artifacts: the registered models that it was last run with."""
@@ -49,4 +49,6 @@ def _cycle(names: Sequence[str]) -> str:
     return (
         f"params.yaml: these pipelines build on each other in a cycle: {' → '.join(names)}. Each promotion would start "
         f"another training. Name a fixed version in one of them, as in models:/{names[1]}/1."
+        + " To go on from its own champion, a pipeline sets train.warm_start."
+        * (len(names) == 2)
     )

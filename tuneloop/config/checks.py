@@ -37,6 +37,11 @@ def check(pipeline: Pipeline) -> Iterator[Problem]:
         )
     if pipeline.model.from_scratch and (recipe.scorer or recipe.has_reference):
         yield Problem(("model", "from_scratch"), f"{recipe.name} refines a model that is trained already. Remove it.")
+    for key, needed in (("regression", "regression"), ("slices", "slice_by")):
+        if getattr(pipeline.gate, key) and not getattr(pipeline.data, needed):
+            yield Problem(("gate", key), f"these guards have no rows to check. Set data.{needed}.")
+    if pipeline.data.streaming and pipeline.schedule and pipeline.schedule.min_new_rows:
+        yield Problem(("schedule", "min_new_rows"), "a stream is not read ahead, so its rows cannot be counted.")
     yield from _check_template(pipeline.data.template, recipe)
     if problems := list(recipe.check(pipeline)):
         yield from problems
@@ -99,7 +104,8 @@ def _check_metrics(pipeline: Pipeline, recipe: Recipe) -> Iterator[Problem]:
         yield Problem(("evaluate", "num_beams"), "sampled outputs have no beams. Remove it, or set temperature to 0.")
     better = directions(recipe.metrics, evaluate)
     assert gate.metric
-    for name, *keys in ((gate.metric, "metric"), *((name, "guards", name) for name in gate.guards)):
+    guarded = [(name, key, name) for key in ("guards", "regression", "slices") for name in getattr(gate, key)]
+    for name, *keys in ((gate.metric, "metric"), *guarded):
         if name in OF_A_REWARD and name not in better and recipe.answers_tests:
             needed = "a classifier's label" if evaluate.reward else "evaluate.reward"
             yield Problem(("gate", *keys), f"{name} is measured only with {needed}. Set one.")

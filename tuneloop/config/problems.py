@@ -35,6 +35,8 @@ def explain(error: ValidationError) -> Iterator[Problem]:
                 message = f"{finding['ctx']['error']}."
             case _:
                 message = f"{finding['msg'].replace('Input should be', 'expected')}, not {value!r}."
+        if keys[:1] == ("notify",) and "://" in str(value):
+            message = message.replace(repr(value), "that")
         yield Problem(keys, message)
 
 

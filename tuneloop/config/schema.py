@@ -3,12 +3,13 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-Count = Annotated[int, Field(gt=0)]
-Positive = Annotated[float, Field(gt=0)]
-Share = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
+from tuneloop.config.operation import NotifyParams, ScheduleParams
+from tuneloop.config.section import ONE_IS_A_LIST, Count, Positive, Section, Share, Text
+
+FEWEST_EXAMPLES = 5
+"""On fewer, no difference could be told from chance."""
 FUNCTION = re.compile(r"(?:[^\W\d]\w*\.)*[^\W\d]\w*:[^\W\d]\w*")
 LOSS_WEIGHT = re.compile(r"scheduler|uniform|cart\[ *geo_p *: *(?P<p>0?\.0*[1-9]\d*) *\]")
 
@@ -47,19 +48,6 @@ Lengths = Annotated[list[Count], BeforeValidator(_as_range), AfterValidator(_asc
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_means_defaults(cls, value: Any) -> Any:
-        """A section whose lines are all commented out reads as null."""
-        return {} if value is None else value
-
-    def but(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
-
-
 class LoraParams(Section):
     r: Count = Field(16, description="rank")
     alpha: Positive = Field(32, description="the update is scaled by alpha / r")
@@ -89,12 +77,15 @@ class SplitNames(Section):
     train: Text = Field("train", description="the split that data.train reads")
     validation: Text = Field("validation", description="the split that data.validation reads")
     test: Text = Field("test", description="the split that data.test reads")
+    regression: Text = Field("test", description="the split that data.regression reads")
 
 
 class DataParams(Section):
     train: Text = Field(description="a file, folder, glob, s3:// URL or Hub dataset")
     validation: Text | None = Field(None, description="watched while training; omit to split it from train")
     test: Text | None = Field(None, description="what the gate judges on; omit to split it from train")
+    regression: Text | None = Field(None, description="fixed rows on which a candidate may not get worse")
+    slice_by: Text | None = Field(None, description="a column; a candidate may not get worse on any of its values")
     columns: dict[str, Text] = Field({}, description="role: column; omit to detect")
     template: Text = Field("auto", description="auto, alpaca, chat, plain, or a string with {role} fields")
     prefix: str = Field("", description="put before every input")
@@ -131,7 +122,7 @@ class DataParams(Section):
     @property
     def sources(self) -> dict[str, str]:
         """The source of each split that has one of its own."""
-        named = {"train": self.train, "validation": self.validation, "test": self.test}
+        named = {"train": self.train, "validation": self.validation, "test": self.test, "regression": self.regression}
         return {split: source for split, source in named.items() if source is not None}
 
 
@@ -153,6 +144,7 @@ class DeepSpeedParams(Section):
 
 
 class TrainParams(Section):
+    warm_start: Literal["champion"] | None = Field(None, description="champion goes on from this pipeline's own")
     epochs: Positive | None = Field(None, description="passes over the data; default: the recipe's")
     steps: Count | None = Field(None, description="batches to learn from, in place of epochs")
     batch_size: Count = Field(8, description="examples in a step, over all processes")
@@ -188,12 +180,9 @@ class TrainParams(Section):
     checkpoint_minutes: Positive = Field(15, description="longest time between checkpoints")
     keep_checkpoints: Count = Field(2, description="how many of the latest to keep, beside the best")
     export_each_epoch: bool = Field(False, description="also leave a usable model after each epoch")
-    report_to: list[Literal["tensorboard", "wandb"]] = Field([], description="tensorboard, wandb; besides MLflow")
-
-    @field_validator("report_to", mode="before")
-    @classmethod
-    def _one_is_a_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
+    report_to: Annotated[list[Literal["tensorboard", "wandb"]], ONE_IS_A_LIST] = Field(
+        [], description="tensorboard, wandb; besides MLflow"
+    )
 
     @model_validator(mode="after")
     def _one_meaning(self) -> Self:
@@ -308,12 +297,9 @@ class EvaluateParams(Section):
     )
     draws: Count = Field(4, description="for diffusion: maskings of each test row")
     reward: RewardParams | None = Field(None, description="also score a reward: {model, label} or {function}")
-    metrics: list[OwnMetric] = Field([], description="functions of your own, each as module:name")
-
-    @field_validator("metrics", mode="before")
-    @classmethod
-    def _one_is_a_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str | dict) else value
+    metrics: Annotated[list[OwnMetric], ONE_IS_A_LIST] = Field(
+        [], description="functions of your own, each as module:name"
+    )
 
     @property
     def decoding(self) -> dict[str, Any]:
@@ -343,8 +329,19 @@ class Guard(Section):
 class GateParams(Section):
     metric: Text | None = Field(None, description="what must improve; default: the recipe's")
     min_gain: float = Field(0, description="the gain's lower bound must exceed this; negative allows a loss")
-    min_examples: Annotated[int, Field(ge=5)] = Field(30, description="with fewer, the verdict is undecided")
+    min_examples: Annotated[int, Field(ge=FEWEST_EXAMPLES)] = Field(
+        30, description="with fewer, the verdict is undecided"
+    )
     guards: dict[str, Guard | None] = Field({}, description="bounds on other metrics, as in stop_rate: {min: 90}")
+    regression: dict[str, Guard] = Field({}, description="guards on data.regression; default: not clearly worse")
+    slices: dict[str, Guard] = Field({}, description="guards on each value of data.slice_by; the same default")
+    min_slice_examples: Annotated[int, Field(ge=FEWEST_EXAMPLES)] = Field(
+        10, description="a smaller slice is shown, and not guarded"
+    )
+    approval: Literal["auto", "manual"] = Field("auto", description="manual stops at @challenger")
+    max_champion_drop: Positive | None = Field(
+        0.3, description="stop there too if the champion scores this share worse than when it was promoted"
+    )
 
 
 class Pipeline(Section):
@@ -359,7 +356,14 @@ class Pipeline(Section):
     launch: LaunchParams = LaunchParams()
     evaluate: EvaluateParams = EvaluateParams()
     gate: GateParams = GateParams()
+    # These shape no model, and a webhook's address is a secret, so neither is in any record.
+    schedule: ScheduleParams | None = Field(None, exclude=True)
+    notify: NotifyParams = Field(NotifyParams(), exclude=True)
 
 
 RECIPE_SECTIONS = ("reward", "ppo", "dpo", "diffusion")
 """Those that only some recipes have."""
+HOUSEKEEPING = {"checkpoint_steps", "checkpoint_minutes", "keep_checkpoints", "report_to"}
+"""Keys of `train` that change nothing in its output, so they can be changed between a failure and its retry."""
+LOCATIONS = {"train", "validation", "test", "regression", "subset", "revision", "splits"}
+"""Keys of `data` that say where the rows are. Their contents are hashed in place of these."""

@@ -60,9 +60,11 @@ class Corpus:
         self.data, self.sources, self.prompter, self.blocking = data, sources, prompter, blocking
         self.read = {s: SourceReport(digest=source.digest, columns=columns[s]) for s, source in sources.items()}
         self.kept = {split: SplitReport(blocks=0) for split in ("train", "validation", "test")}
+        self.kept |= {"regression": SplitReport()} if "regression" in sources else {}
         self.held_out = HeldOut(shares=Shares.of(data, sources))
         limits = {"validation": data.validation_limit, "test": data.test_limit if data.streaming else math.inf}
         limits |= {split: math.inf for split in limits if split in sources and sources[split].is_counted}
+        limits |= {"regression": math.inf} if "regression" in sources else {}
         self.shelves = {split: Shelf(limit * blocking.length) for split, limit in limits.items()}
         self.trained_on: list[int] = []
         self.dropped: Counter[str] = Counter()
@@ -70,7 +72,7 @@ class Corpus:
 
     def train(self) -> Iterator[Example]:
         """None of a stream, which is read only until it has given a block, and filled the other splits."""
-        for origin in ("test", "validation"):
+        for origin in ("regression", "test", "validation"):
             for document in self._documents(origin) if origin in self.sources else ():
                 self._hold(origin, document)
                 if self.data.streaming and self.shelves[origin].is_full:
@@ -95,9 +97,11 @@ class Corpus:
         return self._counted("validation", [ids for ids, _ in self.shelves["validation"].blocks(self.blocking.length)])
 
     def test(self) -> list[Row]:
-        blocks = list(self.shelves["test"].blocks(self.blocking.length))
-        self.kept["test"].blocks = len(blocks)
-        rows = [Row({"text": self._text(ids)}, [], Example(ids, []), documents=keys) for ids, keys in blocks]
+        rows = []
+        for split in sorted(self.shelves.keys() - {"validation"}):
+            blocks, guards = list(self.shelves[split].blocks(self.blocking.length)), split == "regression"
+            self.kept[split].blocks = len(blocks)
+            rows += [Row({"text": self._text(ids)}, [], Example(ids, []), None, keys, guards) for ids, keys in blocks]
         return sorted(rows, key=lambda row: row.key)
 
     def report(self) -> DataReport:
@@ -144,7 +148,7 @@ class Corpus:
                 return
 
     def _hold(self, split: str, document: Document) -> None:
-        if split != "test" and self.held_out.split_of(document.key) == "test":
+        if split == "validation" and self.held_out.split_of(document.key) == "test":
             self.dropped["in_test"] += 1
         elif self.shelves[split].is_full:
             self.dropped[f"over_{split}_limit"] += 1
@@ -154,7 +158,7 @@ class Corpus:
             self.kept[split].rows += 1
             self.kept[split].tokens += len(ids)
             if split in self.sources:
-                getattr(self.held_out, split).add(document.key)
+                (self.held_out.validation if split == "validation" else self.held_out.test).add(document.key)
 
     def _counted(self, split: str, blocks: list[list[int]]) -> list[Example]:
         self.kept[split].blocks = (self.kept[split].blocks or 0) + len(blocks)

@@ -8,13 +8,15 @@ from pathlib import Path
 from tuneloop.data.example import Example
 from tuneloop.data.rows import Row
 
+OPTIONAL = ("rejected", "regression", "slice")
+
 
 def write_rows(path: Path, rows: Sequence[Row], vocabulary: str) -> None:
     with path.open("w", encoding="utf-8") as file:
         for row in rows:
             tokens = row.tokens and {**asdict(row.tokens), "vocabulary": vocabulary}
             fields = {"format": 1, "inputs": row.inputs, "references": row.references, "tokens": tokens}
-            fields |= {"rejected": row.rejected} if row.rejected else {}
+            fields |= {name: getattr(row, name) for name in OPTIONAL if getattr(row, name)}
             fields |= {"documents": [f"{key:016x}" for key in row.documents]} if row.documents else {}
             file.write(json.dumps(fields, ensure_ascii=False) + "\n")
 
@@ -25,11 +27,10 @@ def read_rows(path: Path, vocabulary: str) -> Iterator[Row]:
         for fields in map(json.loads, file):
             tokens = fields["tokens"]
             same = tokens and tokens.pop("vocabulary") == vocabulary
-            example, documents = Example(**tokens) if same else None, fields.get("documents", ())
             yield Row(
                 fields["inputs"],
                 fields["references"],
-                example,
-                fields.get("rejected"),
-                [int(key, 16) for key in documents],
+                Example(**tokens) if same else None,
+                documents=[int(key, 16) for key in fields.get("documents", ())],
+                **{name: fields[name] for name in OPTIONAL if name in fields},
             )

@@ -9,7 +9,7 @@ from typing import Any
 
 from tuneloop.base_model import Base
 from tuneloop.config.schema import DataParams, Pipeline
-from tuneloop.data import STREAM, TEST, TRAIN, VALIDATION, report, trained_on
+from tuneloop.data import STREAM, TEST, TRAIN, VALIDATION, profile, report, trained_on
 from tuneloop.data.blocks import Blocking
 from tuneloop.data.columns import Columns
 from tuneloop.data.corpus import Corpus
@@ -46,15 +46,18 @@ def prepare(recipe: Recipe, params: Pipeline, sources: Mapping[str, Source], bas
         splitter = Splitter(recipe, data, sources, columns, encoder, embeddings)
 
     folder.mkdir()
-    write_examples(folder / TRAIN, splitter.train())
-    write_examples(folder / VALIDATION, splitter.validation())
+    seen = profile.Profile(vocabulary=prompter.vocabulary)
+    write_examples(folder / TRAIN, seen.watch(splitter.train()))
+    write_examples(folder / VALIDATION, seen.watch(splitter.validation()) if data.streaming else splitter.validation())
     write_rows(folder / TEST, tests := splitter.test(), prompter.vocabulary)
     trained_on.write_keys(folder, chain(trained_on.read_keys(base.inherited), sorted(splitter.trained_on)))
     if isinstance(splitter, Corpus) and data.streaming:
         splitter.stream_plan().write(folder / STREAM)
     spec.write(folder)
     outcome = splitter.report()
-    _require_rows(outcome, data, bool(tests))
+    _require_rows(outcome, data, any(not row.regression for row in tests))
+    sample = outcome.splits["validation" if data.streaming else "train"]
+    seen.model_copy(update={"rows": sample.rows, "tokens": sample.tokens}).write(folder / profile.FILE)
     outcome.write(folder / report.FILE)
 
 
@@ -94,7 +97,7 @@ def _require_one_kind(spec: Spec, data: DataParams, columns: Mapping[str, Column
             f"data.streaming: {data.train} has prompts and responses, and only a corpus is streamed. Remove it, "
             "or name one column as in `columns: {text: NAME}`."
         )
-    for key in ("prefix", "template", "max_target_length") if spec.continues else ():
+    for key in ("prefix", "template", "max_target_length", "slice_by") if spec.continues else ():
         if getattr(data, key) != DataParams.model_fields[key].default:
             raise ParamsError(f"data.{key} has no use in a corpus, whose documents are taken as they are. Remove it.")
 
@@ -120,6 +123,8 @@ def _require_rows(outcome: report.DataReport, data: DataParams, has_tests: bool)
     reasons = "".join(f" {reason}: {report.REASONS[reason]}." for reason in outcome.dropped)
     if not outcome.splits["train"].rows:
         raise DataError(f"{data.train}: no rows are left to train on. {outcome.summary()}.{reasons}")
+    if data.regression and not outcome.splits["regression"].rows:
+        raise DataError(f"{data.regression}: no rows are left to guard with. {outcome.summary()}.{reasons}")
     if not has_tests:
         raise DataError(
             f"{data.test or data.train}: no rows are left to test on. {outcome.summary()}.{reasons} "

@@ -22,7 +22,9 @@ def read_prose(file: File, name: str, documents: str = "auto") -> Iterator[RawRo
     with open_text(file, name) as text:
         for piece in iter(partial(text.readline, LONGEST), ""):
             if "\0" in piece:
-                raise DataError(f"{name}:{number}: this is not UTF-8 text. Save the file as UTF-8.")
+                raise DataError(
+                    f"{name}:{number}: a NUL is no part of plain text. Remove it, or save the file as UTF-8."
+                )
             blank = piece.isspace()
             if pieces and ((over and not blank) or size >= LONGEST):
                 document = "".join(pieces)

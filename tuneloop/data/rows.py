@@ -50,6 +50,9 @@ class Row:
     """In a preference pair, the response that is worse than the reference."""
     documents: Sequence[int] = ()
     """For a block of a corpus, the keys of the documents that it is cut from."""
+    regression: bool = False
+    """Whether it is a test row that only guards, and is no part of the metrics."""
+    slice: str | None = None
 
     @property
     def request(self) -> str:

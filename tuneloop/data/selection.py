@@ -6,7 +6,7 @@ import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from tuneloop.cache.digests import digest
@@ -91,7 +91,7 @@ class Part:
         count = self.counts.get(self.split)
         if self.split in own:
             return Span(own[self.split], 0, count)
-        start = sum(self.counts.get(split, 0) for split in SPLITS[: SPLITS.index(self.split)] if split not in own)
+        start = sum(self.counts.get(split, 0) for split in takewhile(self.split.__ne__, SPLITS) if split not in own)
         return Span(self.found, start, count and start + count)
 
     def rows(self, streaming: bool) -> Iterator[RawRow]:

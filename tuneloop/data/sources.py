@@ -100,6 +100,15 @@ def is_remote(project: Project, text: str) -> bool:
     return text.startswith(s3.SCHEME) or is_hub_dataset(project, text)
 
 
+def files_at(project: Project, text: str) -> list[Path]:
+    """All the local files that a location may be read from."""
+    if is_remote(project, text):
+        return []
+    found = matches(project, text) if is_glob(project, text) else _visible_files(project.path(text))
+    saved = any((project.path(text) / marker).is_file() for marker in (SAVED_DATASET, SAVED_SPLITS))
+    return [file for file in found if (not file.name.startswith("cache-") if saved else reader_for(file, "auto"))]
+
+
 def saved_splits(project: Project, text: str) -> list[str]:
     """Those of a saved DatasetDict. Empty for anything else."""
     index = project.path(text) / SAVED_SPLITS

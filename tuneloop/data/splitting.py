@@ -2,17 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from tuneloop.config.schema import DataParams
 from tuneloop.data.columns import TOKENIZED, Columns
 from tuneloop.data.example import Example, require_embedded
 from tuneloop.data.report import DataReport, SourceReport, SplitReport
-from tuneloop.data.rows import Row, UnusableRow
+from tuneloop.data.rows import Row, UnusableRow, text_of
 from tuneloop.data.selection import Source
 from tuneloop.data.shares import Shares
-from tuneloop.errors import DataError
+from tuneloop.data.text import RawRow
+from tuneloop.errors import DataError, suggest
 from tuneloop.recipes.base import Recipe
 from tuneloop.recipes.encoders import Encoder
+
+MOST_SLICES = 100
 
 
 class Splitter:
@@ -31,13 +35,15 @@ class Splitter:
         self.recipe, self.data, self.sources, self.encoder = recipe, data, sources, encoder
         self.read = {s: SourceReport(digest=source.digest, columns=columns[s]) for s, source in sources.items()}
         self.kept = {split: SplitReport() for split in ("train", "validation", "test")}
+        self.kept |= {"regression": SplitReport()} if "regression" in sources else {}
         self.keys: dict[str, set[int]] = {split: set() for split in self.kept}
         self.held_out: dict[str, list[tuple[Row, Example]]] = {"validation": [], "test": []}
+        self.slices: set[str] = set()
         self.seen: set[bytes] = set()
         self.dropped: Counter[str] = Counter()
 
     def train(self) -> Iterator[Example]:
-        for origin in ("test", "validation", "train"):
+        for origin in ("regression", "test", "validation", "train"):
             if origin in self.sources:
                 for split, row, example in self._admitted(origin):
                     if split == "train":
@@ -52,8 +58,8 @@ class Splitter:
 
     def test(self) -> list[Row]:
         rows = self._by_key("test")
-        for _, example in rows:
-            self._count("test", example)
+        for row, example in rows:
+            self._count("regression" if row.regression else "test", example)
         return [row for row, _ in rows]
 
     @property
@@ -79,11 +85,23 @@ class Splitter:
                 row = self.encoder.decode(raw) if tokenized else self.recipe.parse(raw, source.columns, self.data)
                 row = self.recipe.shape(row, source.columns, self.encoder.prompter, self.data)
                 split = self.shares.split_of(row.key) if origin == "train" else origin
+                if split == "regression":
+                    split, row = "test", replace(row, regression=True)
+                elif split == "test" and self.data.slice_by:
+                    row = replace(row, slice=self._slice(raw, self.data.slice_by))
                 yield split, row, self._admit(split, row)
             except UnusableRow as reason:
                 self.dropped[str(reason)] += 1
             except ValueError as error:
                 raise DataError(f"{raw.place}: {error}") from error
+
+    def _slice(self, raw: RawRow, column: str) -> str:
+        if column not in raw.cells:
+            raise DataError(f"data.slice_by: {raw.place} has no column {column!r}. {suggest(column, raw.cells)}")
+        self.slices.add(value := text_of(raw, {"slice": column}, "slice").strip() or "(blank)")
+        if len(self.slices) > MOST_SLICES:
+            raise DataError(f"data.slice_by: {column!r} has over {MOST_SLICES} values. Name a column of categories.")
+        return value
 
     def _admit(self, split: str, row: Row) -> Example:
         # A key below the test fraction belongs to the test set, even before a row with that key has arrived.

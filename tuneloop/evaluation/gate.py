@@ -4,28 +4,23 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-import numpy as np
 from pydantic import BaseModel
 
-from tuneloop.config.schema import GateParams
-from tuneloop.evaluation import guards, statistics
+from tuneloop.config.schema import FEWEST_EXAMPLES, GateParams
+from tuneloop.evaluation import guards
+from tuneloop.evaluation.comparison import Comparison, compare, pair_up
 from tuneloop.evaluation.job import Prediction
-from tuneloop.evaluation.metrics import METRICS, is_exponential, overall
+from tuneloop.evaluation.metrics import METRICS
 from tuneloop.evaluation.metrics.base import Better
 
-Pair = tuple[Prediction, Prediction]
-"""The candidate's and the baseline's answer to one row."""
 
+class Part(BaseModel):
+    """The regression rows, or one slice."""
 
-class Comparison(BaseModel):
-    """`gain`, and its bounds, are positive where the candidate is better."""
-
-    candidate: float
-    baseline: float
-    gain: float
-    low: float
-    high: float
-    better: Better = "higher"
+    examples: int
+    comparison: Comparison | None
+    """On the gate's metric."""
+    state: Literal["holds", "broken", "unchecked", "too small"]
 
 
 class Decision(BaseModel):
@@ -37,30 +32,7 @@ class Decision(BaseModel):
     excluded: int
     """Rows left out because a model was trained on them, or has no score for them."""
     comparisons: dict[str, Comparison]
-
-
-def pair_up(candidate: Sequence[Prediction], baseline: Sequence[Prediction], metric: str) -> list[Pair]:
-    """The rows that are a fair test of both: neither was trained on them, and both have a score."""
-    pairs = zip(candidate, baseline, strict=True)
-    return [pair for pair in pairs if all(metric in row.scores and not row.trained_on for row in pair)]
-
-
-def compare(pairs: Sequence[Pair], metric: str, better: Better) -> Comparison:
-    # Rows with one request are not independent, so they are resampled as one.
-    requests: dict[str, list[list[float]]] = defaultdict(list)
-    for ours, theirs in pairs:
-        requests[ours.key].append([*ours.scores[metric], *theirs.scores[metric]])
-    scores = np.array([np.sum(rows, axis=0) for rows in requests.values()], dtype=np.float64)
-    sign, exponential = -1 if better == "lower" else 1, is_exponential(metric)
-    low, high = sorted(sign * bound + 0.0 for bound in statistics.interval(scores, exponential=exponential))
-    return Comparison(
-        candidate=overall(metric, (ours.scores[metric] for ours, _ in pairs)),
-        baseline=overall(metric, (theirs.scores[metric] for _, theirs in pairs)),
-        gain=sign * float(statistics.difference(scores.sum(axis=0), exponential)) + 0.0,
-        low=low,
-        high=high,
-        better=better,
-    )
+    parts: dict[str, Part] = {}
 
 
 def decide(
@@ -72,10 +44,11 @@ def decide(
     if candidate[0].vocabulary != baseline[0].vocabulary:
         stand_ins = {name: other for name in better if name in METRICS and (other := METRICS[name].across_tokenizers)}
     metric = stand_ins.get(gate.metric, gate.metric)
+    comparable = {name: way for name, way in better.items() if name not in stand_ins}
+    parts, of_parts = _check_parts(candidate, baseline, gate, metric, comparable)
+    candidate, baseline = ([row for row in rows if not row.regression] for rows in (candidate, baseline))
     comparisons = {
-        name: compare(pairs, name, better[name])
-        for name in better
-        if name not in stand_ins and (pairs := pair_up(candidate, baseline, name))
+        name: compare(pairs, name, better[name]) for name in comparable if (pairs := pair_up(candidate, baseline, name))
     }
     pairs = pair_up(candidate, baseline, metric)
     examples, excluded = len({ours.key for ours, _ in pairs}), len(candidate) - len(pairs)
@@ -96,6 +69,7 @@ def decide(
     else:
         paired = {name: (each.candidate, each.baseline) for name, each in comparisons.items()}
         result, found = comparisons[metric], guards.check(gate.guards, candidate, paired)
+        found.add(of_parts)
         beats = result.low > gate.min_gain
         outcome = "rejected" if found.broken or not beats else "undecided" if found.unchecked else "passed"
         evidence = (
@@ -104,5 +78,53 @@ def decide(
         )
         reason = " ".join([*found.broken, *found.unchecked, evidence, *found.waived])
     return Decision(
-        outcome=outcome, reason=reason, metric=metric, examples=examples, excluded=excluded, comparisons=comparisons
+        outcome=outcome,
+        reason=reason,
+        metric=metric,
+        examples=examples,
+        excluded=excluded,
+        comparisons=comparisons,
+        parts=parts,
     )
+
+
+def _check_parts(
+    candidate: Sequence[Prediction],
+    baseline: Sequence[Prediction],
+    gate: GateParams,
+    metric: str,
+    better: Mapping[str, Better],
+) -> tuple[dict[str, Part], guards.Findings]:
+    """A part with no guards of its own may not be clearly worse on the gate's metric."""
+    groups: dict[str, list[int]] = defaultdict(list)
+    for at, row in enumerate(candidate):
+        if row.regression or row.slice:
+            groups["the regression rows" if row.regression else f"the slice {row.slice!r}"].append(at)
+    parts, findings = {}, guards.Findings([], [], [])
+    for label, places in sorted(groups.items()):
+        ours, theirs = ([rows[at] for at in places] for rows in (candidate, baseline))
+        own, fewest = (gate.regression, 0) if ours[0].regression else (gate.slices, gate.min_slice_examples)
+        compared = {
+            name: compare(pairs, name, better[name])
+            for name in {metric, *own} & better.keys()
+            if (pairs := pair_up(ours, theirs, name))
+        }
+        examples, result = len({row.key for row, _ in pair_up(ours, theirs, metric)}), compared.get(metric)
+        if examples < fewest:
+            parts[label] = Part(examples=examples, comparison=result, state="too small")
+            continue
+        found = guards.check(own, ours, {name: (each.candidate, each.baseline) for name, each in compared.items()})
+        if not own and examples < FEWEST_EXAMPLES:
+            found.unchecked.append(
+                f"{examples} of {len(ours)} are fair to both models, and it takes {FEWEST_EXAMPLES} to show a fall. "
+                "Add rows that no model was trained on, or set guards with min or max in gate.regression."
+            )
+        elif not own and result and result.high < 0:
+            found.broken.append(f"{metric} is clearly worse, at {result.candidate:.4g} against {result.baseline:.4g}.")
+        findings.add(found, f"On {label}: ")
+        parts[label] = Part(
+            examples=examples,
+            comparison=result,
+            state="broken" if found.broken else "unchecked" if found.unchecked else "holds",
+        )
+    return parts, findings

@@ -16,6 +16,10 @@ class Findings(NamedTuple):
     unchecked: list[str]
     waived: list[str]
 
+    def add(self, other: "Findings", opening: str = "") -> None:
+        for ours, theirs in zip(self, other, strict=True):
+            ours.extend(opening + text for text in theirs)
+
 
 def check(
     guards: Mapping[str, Guard | None], candidate: Sequence[Prediction], paired: Mapping[str, tuple[float, float]]

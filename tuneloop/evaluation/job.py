@@ -49,6 +49,8 @@ class Prediction(BaseModel):
     inputs: dict[str, Any]
     references: list[str]
     rejected: str | None = Field(None, exclude_if=lambda text: text is None)
+    regression: bool = Field(False, exclude_if=lambda flag: not flag)
+    slice: str | None = Field(None, exclude_if=lambda text: text is None)
     none_word: str = Field("none", exclude=True)
     exchange: Exchange | None = Field(None, exclude=True)
     prediction: str = ""
@@ -68,6 +70,7 @@ class Prediction(BaseModel):
 
 def write_predictions(folder: Path, predictions: list[Prediction]) -> None:
     write_atomically(folder / PREDICTIONS, "".join(row.model_dump_json() + "\n" for row in predictions))
+    predictions = [row for row in predictions if not row.regression]
     names = dict.fromkeys(name for row in predictions for name in row.scores)
     metrics = {name: overall(name, (row.scores[name] for row in predictions if name in row.scores)) for name in names}
     write_atomically(folder / METRICS_FILE, json.dumps(metrics, indent=2) + "\n")

@@ -33,7 +33,11 @@ def evaluate(job: EvaluateJob, world: World) -> None:
     job = job.model_copy(update={"model": world.from_leader(lambda: with_weights(model, spec.encoder_decoder, drawn))})
     prompter = Prompter(spec, load_tokenizer(job.model))
     own = {name: Caller(function) for name, function in job.own_metrics.items()}
-    rows = list(islice(read_rows(job.rows, prompter.vocabulary), job.evaluate.limit))
+    rows = list(
+        islice((row for row in read_rows(job.rows, prompter.vocabulary) if not row.regression), job.evaluate.limit)
+    )
+    tested = len(rows)
+    rows += (row for row in read_rows(job.rows, prompter.vocabulary) if row.regression)
     predictions = world.share(partial(_predict, job, world, prompter), rows)
     if not world.leads:
         return
@@ -41,12 +45,14 @@ def evaluate(job: EvaluateJob, world: World) -> None:
     if unanswered := sum(not (row.exchange or row.measured or row.target_tokens) for row in predictions):
         text = f"{unanswered} test rows cannot be put to this model, so they count as empty answers, and have no loss."
         world.emit(Notice(text=text, warning=True))
-    for name in built_in(RECIPES[job.recipe].metrics, job.evaluate):
-        _add(name, METRICS[name].scores(predictions), predictions)
-    for name, call in own.items():
-        values = call(list(map(_exchange, predictions)), optional=True)
-        _add(name, [None if value is None else Score(value) for value in values], predictions)
-    _add_breakdowns(predictions)
+    # Apart, since some metrics look at all rows together.
+    for group in filter(None, (predictions[:tested], predictions[tested:])):
+        for name in built_in(RECIPES[job.recipe].metrics, job.evaluate):
+            _add(name, METRICS[name].scores(group), group)
+        for name, call in own.items():
+            values = call(list(map(_exchange, group)), optional=True)
+            _add(name, [None if value is None else Score(value) for value in values], group)
+        _add_breakdowns(group)
     write_predictions(job.output, predictions)
 
 
@@ -59,6 +65,8 @@ def _predict(job: EvaluateJob, world: World, prompter: Prompter, rows: Sequence[
             inputs=row.inputs,
             references=row.references,
             rejected=row.rejected,
+            regression=row.regression,
+            slice=row.slice,
             none_word=job.none_word,
             trained_on=not seen.isdisjoint(row.documents or [row.key]),
             vocabulary=prompter.vocabulary[:16],

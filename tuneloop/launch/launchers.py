@@ -37,6 +37,11 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def torchrun(node: Node) -> list[str]:
     launch = node.launch
     if launch.nodes == 1:

@@ -16,7 +16,15 @@ from tuneloop.registry.relocation import follow_move
 
 SQLITE = "sqlite:///"
 ARTIFACTS = "mlartifacts"
-MISSING = "RESOURCE_DOES_NOT_EXIST"
+
+
+@contextmanager
+def tolerating(code: str) -> Iterator[None]:
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code != code:
+            raise
 
 
 class Connection:
@@ -34,6 +42,10 @@ class Connection:
             self.client = MlflowClient(self.uri, self.registry_uri)
             if self.uri == f"{SQLITE}{own}":
                 follow_move(own, own.resolve().with_name(ARTIFACTS))
+
+    @property
+    def is_server(self) -> bool:
+        return self.uri.startswith(("http://", "https://", "databricks"))
 
     @contextmanager
     def errors(self) -> Iterator[None]:
@@ -53,7 +65,11 @@ class Connection:
         with self.project.lock("mlflow"):
             experiment = self.client.get_experiment_by_name(name)
             if experiment is None:
-                return str(self.client.create_experiment(name, self._artifact_location(name)))
+                # Another machine may be making it too.
+                with tolerating("RESOURCE_ALREADY_EXISTS"):
+                    self.client.create_experiment(name, self._artifact_location(name))
+                experiment = self.client.get_experiment_by_name(name)
+                assert experiment
         if experiment.lifecycle_stage == "deleted":
             mend = f"mlflow experiments restore --experiment-id {experiment.experiment_id}"
             raise RunError(f"The MLflow experiment {name!r} was deleted. Bring it back with `{mend}`.")
@@ -61,7 +77,7 @@ class Connection:
 
     def _artifact_location(self, name: str) -> str | None:
         """A server decides for itself. A bare database would otherwise use the working directory."""
-        if self.uri.startswith(("http://", "https://", "databricks")):
+        if self.is_server:
             return None
         beside = Path(self.uri.removeprefix(SQLITE)).parent if self.uri.startswith(SQLITE) else self.project.state
         return (beside.resolve() / ARTIFACTS / name).as_uri()

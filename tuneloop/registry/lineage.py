@@ -6,15 +6,33 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from tuneloop.records import Record
 from tuneloop.training.job import Launched
 
 FILE = "lineage.json"
 
 
+class InputFile(BaseModel):
+    """A file of the project that training rests on."""
+
+    path: str
+    sha256: str
+    md5: str | None = None
+    """What DVC would keep it under."""
+
+
 class Lineage(Record):
     params: dict[str, Any]
     """With overrides and defaults applied."""
+    written: dict[str, Any] = {}
+    """As in params.yaml, with the overrides, and with each model and dataset pinned."""
+    inputs: list[InputFile] = []
+    code: str = ""
+    """The hash of tuneloop's own."""
+    parent: int | None = None
+    """The version that a warm start went on from."""
     data: dict[str, str]
     """The hash of each source's contents."""
     files: dict[str, str]
@@ -39,6 +57,7 @@ class Lineage(Record):
             "base_model": self.base_model,
             "base_revision": self.base_revision,
             **({"reward": self.reward} if self.reward else {}),
+            **({"parent": str(self.parent)} if self.parent else {}),
             "git_commit": self.git_commit or "none",
             "libraries": json.dumps(self.libraries),
             **{f"data.{split}": checksum for split, checksum in self.data.items()},

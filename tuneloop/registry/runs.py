@@ -76,6 +76,10 @@ class Run:
             if self.client.get_run(self.id).info.status != "FINISHED":
                 self.client.set_terminated(self.id)
 
+    def name_after(self, model: str, version: int) -> None:
+        with self.connection.errors():
+            self.client.update_run(self.id, name=f"{model} version {version}")
+
     def _steps(self, key: str) -> set[int]:
         return {metric.step for metric in self.client.get_metric_history(self.id, key)}
 
@@ -128,14 +132,14 @@ def _create(connection: Connection, name: str, params: Pipeline, fingerprint: st
     run = connection.client.create_run(
         connection.experiment(name), tags={FINGERPRINT: fingerprint}, run_name=f"{name}-{fingerprint[:8]}"
     )
-    flat = [Param(key, value[:LONGEST_PARAM]) for key, value in _flatten(params.model_dump())]
+    flat = [Param(key, value[:LONGEST_PARAM]) for key, value in flatten(params.model_dump())]
     connection.client.log_batch(run.info.run_id, params=flat)
     return run
 
 
-def _flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in section.items():
         if isinstance(value, dict) and prefix.count(".") < 2 and value:
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
         elif value is not None:
             yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value)

@@ -3,11 +3,13 @@
 from typing import Literal
 
 from tuneloop.config.schema import GateParams
-from tuneloop.evaluation.gate import Comparison
+from tuneloop.data.profile import Drift
+from tuneloop.evaluation.comparison import Comparison
+from tuneloop.evaluation.gate import Part
 from tuneloop.records import Record
 
 FILE, REPORT = "verdict.json", "report.html"
-Outcome = Literal["promoted", "rejected", "undecided", "withheld"]
+Outcome = Literal["promoted", "rejected", "undecided", "withheld", "held", "rolled_back"]
 
 
 class Verdict(Record):
@@ -15,7 +17,7 @@ class Verdict(Record):
     version: int
     weights_sha256: str
     verdict: Outcome
-    """`withheld` passed the gate, in a run that may not move an alias."""
+    """`withheld` passed the gate, in a run that may not move an alias. `held` passed it, and waits at @challenger."""
     reason: str
     against: str
     """The baseline, in words."""
@@ -27,3 +29,7 @@ class Verdict(Record):
     """`metrics` and `baseline` are over all test rows, and `comparisons` over those that are fair to both."""
     comparisons: dict[str, Comparison]
     gate: GateParams
+    parts: dict[str, Part] = {}
+    tries: int = 1
+    """How many versions have been judged on these test rows, this one too."""
+    drift: Drift | None = None

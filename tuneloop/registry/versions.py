@@ -2,29 +2,35 @@
 
 import json
 import re
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from mlflow.exceptions import MlflowException
 from mlflow.utils.file_utils import local_file_uri_to_path
 from mlflow.utils.uri import is_local_uri
 from pydantic import BaseModel, Field
 
 from tuneloop.cache.store import Store
 from tuneloop.config.chains import CHAMPION
-from tuneloop.errors import NoSuchVersion, RunError, suggest
+from tuneloop.errors import InputError, NoSuchVersion, RunError, suggest
 from tuneloop.evaluation.metrics import METRICS
 from tuneloop.files import clone
-from tuneloop.registry.connection import MISSING, Connection
+from tuneloop.registry import lineage
+from tuneloop.registry.connection import Connection, tolerating
+from tuneloop.registry.lineage import Lineage
 from tuneloop.registry.verdict import FILE, REPORT, Verdict
 
+LONGEST_TAG = 5000
 FORMAT = "tuneloop.format"
 JUDGED = "tuneloop.judged."
 CONTENTS = "tuneloop.model_digest"
+REPLACED, ROLLED_BACK = "tuneloop.replaced", "tuneloop.rolled_back"
+OVERRULED = "tuneloop.overruled"
+"""On a champion that a person replaced."""
+PROMOTED_WITH = "tuneloop.promoted_with"
+"""Its metrics when it last became the champion."""
 BUNDLE = "model"
 WEIGHTS = f"{BUNDLE}/artifacts/model"
 """Where a run keeps the MLflow model, and the Hugging Face folder inside that."""
@@ -48,6 +54,11 @@ class Version(BaseModel):
         """The hash of its Hugging Face folder. None for a version that tuneloop did not register."""
         return self.tags.get(CONTENTS)
 
+    @property
+    def rolled_back(self) -> str | None:
+        """Why, if it was, and has not been promoted by hand since."""
+        return self.tags.get(ROLLED_BACK)
+
 
 class Versions:
     def __init__(self, connection: Connection, name: str) -> None:
@@ -67,6 +78,12 @@ class Versions:
     def champion(self) -> Version | None:
         return next((version for version in self.all() if CHAMPION in version.aliases), None)
 
+    def number_of(self, alias: str) -> int | None:
+        """In one request, however many versions there are."""
+        with self.connection.errors():
+            model = self._model()
+        return int(model.aliases[alias]) if model and alias in model.aliases else None
+
     def named(self, alias: str | None, number: int | None) -> Version:
         """By number, or by alias, which defaults to the champion."""
         versions, alias = self.all(), alias or CHAMPION
@@ -84,19 +101,36 @@ class Versions:
 
     def create(self, source: str, run_id: str, tags: Mapping[str, str]) -> Version:
         with self.connection.errors():
-            if self._model() is None:
-                self.client.create_registered_model(self.name)
             return _version(self.client.create_model_version(self.name, source, run_id, {FORMAT: "1", **tags}), {})
 
-    def tag(self, version: Version, tags: Mapping[str, str]) -> None:
+    def tag(self, version: Version, tags: Mapping[str, str | None]) -> None:
+        """None removes one."""
         with self.connection.errors():
             for key, value in tags.items():
-                if version.tags.get(key) != value:
+                if value is None and key in version.tags:
+                    self.client.delete_model_version_tag(self.name, str(version.version), key)
+                elif value is not None and version.tags.get(key) != value:
                     self.client.set_model_version_tag(self.name, str(version.version), key, value)
 
-    def promote(self, version: Version) -> None:
+    def point(self, alias: str, version: Version) -> None:
         with self.connection.errors():
-            self.client.set_registered_model_alias(self.name, CHAMPION, str(version.version))
+            self.client.set_registered_model_alias(self.name, alias, str(version.version))
+
+    def model_tags(self, prefix: str) -> dict[str, str]:
+        with self.connection.errors():
+            model = self._model()
+        return {key: value for key, value in sorted(model.tags.items()) if key.startswith(prefix)} if model else {}
+
+    def tag_model(self, key: str, value: str | None) -> None:
+        """None removes the tag. The model is created if need be."""
+        with self.connection.errors():
+            if value is None:
+                self.client.delete_registered_model_tag(self.name, key)
+                return
+            if self._model() is None:
+                with tolerating("RESOURCE_ALREADY_EXISTS"):
+                    self.client.create_registered_model(self.name)
+            self.client.set_registered_model_tag(self.name, key, value)
 
     def record(self, version: Version, case: str, folder: Path) -> None:
         """Keep the verdict and report in `folder` as the answer to `case`. The tag that says so comes last."""
@@ -126,40 +160,48 @@ class Versions:
     @contextmanager
     def files(self, version: Version, path: str) -> Iterator[Path]:
         """Some of the artifacts of a version's run, to read: in place if they are local, else in a passing copy."""
-        with tempfile.TemporaryDirectory(dir=self.connection.project.state) as scratch:
+        with self.connection.project.working() as scratch:
             with self.connection.errors():
                 local = is_local_uri(uri := self.client.get_run(version.run_id).info.artifact_uri)
                 if local:
                     found = Path(local_file_uri_to_path(uri), path).resolve(strict=True)
                 else:
-                    found = Path(self.client.download_artifacts(version.run_id, path, scratch))
+                    found = Path(self.client.download_artifacts(version.run_id, path, str(scratch)))
             yield found
 
     @contextmanager
     def weights(self, version: Version) -> Iterator[Path]:
         """A version's Hugging Face folder, once it is known to be whole."""
         with self.files(version, WEIGHTS) as folder:
-            if Store(self.connection.project).digest(folder.parent, folder.name) != version.contents:
-                raise RunError(
-                    f"Version {version.version} of {self.name} is not as it was registered. Restore its files, or "
-                    f"move @{CHAMPION}."
-                )
+            self.require_whole(version, folder)
             yield folder
 
+    def require_whole(self, version: Version, weights: Path) -> None:
+        if Store(self.connection.project).digest(weights.parent, weights.name) != version.contents:
+            raise RunError(
+                f"Version {version.version} of {self.name} is not as it was registered. Restore its files, or move "
+                f"@{CHAMPION}."
+            )
+
+    def lineage(self, version: Version) -> Lineage:
+        if not version.contents:
+            raise InputError(
+                f"tuneloop did not register version {version.version} of {self.name}, and cannot trace it."
+            )
+        with self.files(version, f"{BUNDLE}/{lineage.FILE}") as file:
+            return Lineage.read(file)
+
     def _model(self) -> Any:
-        try:
+        with tolerating("RESOURCE_DOES_NOT_EXIST"):
             return self.client.get_registered_model(self.name)
-        except MlflowException as error:
-            if error.error_code != MISSING:
-                raise
-            return None
+        return None
 
 
 def _verdict_tags(verdict: Verdict) -> dict[str, str]:
     shown = {*METRICS, *verdict.comparisons}
     return {
         "verdict": verdict.verdict,
-        "reason": verdict.reason,
+        "reason": verdict.reason[:LONGEST_TAG],
         "metric": verdict.metric,
         "metrics": json.dumps({name: value for name, value in verdict.metrics.items() if name in shown}),
     }

@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tuneloop.config import yaml
 from tuneloop.data.report import REASONS, DataReport
-from tuneloop.evaluation.gate import Pair
+from tuneloop.evaluation.comparison import Pair
 from tuneloop.evaluation.job import Prediction
 from tuneloop.evaluation.metrics import METRICS, overall
 from tuneloop.recipes import RECIPES

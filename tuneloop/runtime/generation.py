@@ -72,7 +72,10 @@ class Generator:
         network.generation_config = generation_config(network, prompter.stop_ids, prompter.tokenizer.pad_token_id)
 
     def predict(self, inputs: Sequence[Input], **decoding: Any) -> list[str]:
-        return [answer.text for answer in self.generate(inputs, Decoding(**decoding))]
+        return [answer.text for answer in self.answer(inputs, **decoding)]
+
+    def answer(self, inputs: Sequence[Input], **decoding: Any) -> list[Generation]:
+        return self.generate(inputs, Decoding(**decoding))
 
     def generate(self, inputs: Sequence[Input], decoding: Decoding) -> list[Generation]:
         return self.complete([self.prompter.ids(raw) for raw in inputs], decoding)

@@ -42,6 +42,7 @@ class Generation:
     ids: list[int]
     """With the stop token, if one came."""
     stopped: bool
+    prompt_tokens: int = 0
 
 
 class Prompter:
@@ -95,7 +96,7 @@ class Prompter:
         opening, whole = self.decode(before), self.decode(before + ids[:end])
         text = whole.removeprefix(opening) if whole.startswith(opening) else self.decode(ids[:end])
         text = text.replace(self.spec.line_break, "\n")
-        return Generation(text, ids if end is None else ids[: end + 1], stopped=end is not None)
+        return Generation(text, ids if end is None else ids[: end + 1], end is not None, len(after))
 
     def exchange(self, raw: Input | None, response: str, limit: int) -> tuple[list[int], bool]:
         """The ids that a scorer reads, and whether they were cut to `limit`.
@@ -115,8 +116,6 @@ class Prompter:
         if self.conversational:
             return self.render(self.messages(raw))
         fields = self._fields(raw)
-        if "messages" in fields:
-            fields = self._single_turn(fields["messages"])
         system, instruction, context = (fields.get(role, "") for role in ("system", "instruction", "input"))
         prefix = self.spec.prefix
         match self.spec.template:
@@ -197,16 +196,20 @@ class Prompter:
         fields = {role: checked(role, value) for role, value in raw.items() if not is_blank(value)}
         if not fields.keys() - {"system"}:
             raise ValueError("An input is empty.")
+        if "messages" in fields and (self.spec.instruction or not self.conversational):
+            fields = self._single_turn(fields.pop("messages")) | fields
         if self.spec.instruction and "input" in fields:
             fields.setdefault("instruction", self.spec.instruction)
         return fields
 
     def _opening(self, raw: Input) -> str:
         """The text to carry on, which may be empty."""
-        if isinstance(raw, Mapping) and raw.keys() in ({"text"}, {"input"}):
+        if isinstance(raw, Mapping) and len(raw) == 1 and raw.keys() < {"text", "input", "messages"}:
             [raw] = raw.values()
+        if isinstance(raw, list) and [turn["role"] for turn in checked("messages", raw)] == ["user"]:
+            raw = raw[0]["content"]
         if not isinstance(raw, str):
-            raise ValueError("This model carries on a text. Send it a string, or {text: …}.")
+            raise ValueError("This model carries on a text. Send it a string, or one message of the user's.")
         return raw
 
     def _single_turn(self, messages: Messages) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from random import Random
 from typing import Any
@@ -76,7 +76,10 @@ class Unmasker:
         """Is shown the texts of a batch before each step."""
 
     def predict(self, inputs: Sequence[Input], **decoding: Any) -> list[str]:
-        return [answer.text for answer in self.generate(inputs, Unmasking(**decoding))]
+        return [answer.text for answer in self.answer(inputs, **decoding)]
+
+    def answer(self, inputs: Sequence[Input], **decoding: Any) -> list[Generation]:
+        return self.generate(inputs, Unmasking(**decoding))
 
     def generate(self, inputs: Sequence[Input], how: Unmasking) -> list[Generation]:
         """What follows each prompt. For a prompt with masks in it, the whole text."""
@@ -131,7 +134,7 @@ class Unmasker:
     def _result(self, row: Canvas) -> Generation:
         prompt, new = row.ids[row.prompt], row.ids[row.prompt.stop :]
         made = self.prompter.generation(new, prompt)
-        return Generation(self.prompter.decode(prompt) + made.text, made.ids, made.stopped) if row.infills else made
+        return replace(made, text=self.prompter.decode(prompt) + made.text) if row.infills else made
 
     def _draft(self, row: Canvas) -> str:
         shown = row.ids[row.prompt.start if row.infills else row.prompt.stop :]

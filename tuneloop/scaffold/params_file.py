@@ -33,7 +33,7 @@ def render(pipelines: Mapping[str, Mapping[str, Any]], comment: str = "") -> str
 
 def _filled(pipeline: Mapping[str, Any]) -> dict[str, Any]:
     recipe = checks.recipe_of(dict(pipeline))
-    given: dict[str, Any] = {section: {} for section in recipe.sections} | dict(pipeline)
+    given: dict[str, Any] = {section: {} for section in (*recipe.sections, "notify")} | dict(pipeline)
     for key, usual in USUAL.items():
         defaults = Pipeline.model_fields[key].default.model_dump(include=set(usual), warnings=False)
         given[key] = {**defaults, **recipe.defaults.get(key, {}), **given.get(key, {})}
@@ -47,6 +47,9 @@ def _lines(section: type[BaseModel], given: Mapping[str, Any], indent: str) -> I
             if key in given:
                 yield f"{indent}{key}:"
                 yield from _lines(inner, given[key], indent + "  ")
+            elif key == "schedule":
+                example = f'{indent}# schedule: {{cron: "0 3 * * *"}}'
+                yield f"{example:<{COMMENT_COLUMN}} # when `tuneloop schedule` runs it"
             continue
         default = inner() if inner is LoraParams else field.default
         shown = to_jsonable_python(given.get(key, default), exclude_none=True)

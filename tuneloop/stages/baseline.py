@@ -11,15 +11,12 @@ from tuneloop.cache.store import Output
 from tuneloop.config.chains import CHAMPION
 from tuneloop.config.schema import ModelParams
 from tuneloop.errors import InputError, ParamsError, RunError
-from tuneloop.registry import bundle, lineage
-from tuneloop.registry.versions import BUNDLE, Version, Versions
+from tuneloop.registry import bundle
+from tuneloop.registry.versions import REPLACED, Version, Versions
 from tuneloop.stages import evaluate, inputs
 from tuneloop.stages.run import PipelineRun
 
 log = logging.getLogger(__name__)
-
-REPLACED = "tuneloop.replaced"
-NO_VERSION = "none"
 
 
 def rival_of(candidate: Version | None, known: list[Version]) -> Version | None:
@@ -40,7 +37,7 @@ def _registered(run: PipelineRun, versions: Versions, version: Version) -> evalu
     name = f"Version {version.version} of {run.name}"
     if not version.contents:
         raise RunError(
-            f"{name} is the champion, but tuneloop did not register it, and cannot score it. Rename the "
+            f"{name} is to be compared, but tuneloop did not register it, and cannot score it. Rename the "
             "pipeline, or remove the alias and name that model's weights as model.name."
         )
 
@@ -50,14 +47,14 @@ def _registered(run: PipelineRun, versions: Versions, version: Version) -> evalu
             kind, takes_blocks = bundle.kind_of(folder), not bundle.spec_of(folder)["encoder_decoder"]
             if kind != run.recipe.kind or (run.recipe.reads_corpus and not takes_blocks):
                 raise ParamsError(
-                    f"recipe: {name} is the champion, and it is another kind of model than {run.recipe.name} trains, "
+                    f"recipe: {name} is another kind of model than {run.recipe.name} trains, "
                     "so the two cannot be compared. Rename the pipeline."
                 )
             yield Pretrained(location=str(folder)), folder
 
     if (
         run.recipe.reads_corpus
-        and _lineage(versions, version).params["data"].get("documents") != run.params.data.documents
+        and versions.lineage(version).params["data"].get("documents") != run.params.data.documents
     ):
         log.warning("%s had another data.documents, so the gate cannot tell which test text it has seen.", name)
     reference = _reference(run, versions, version) if run.recipe.has_reference else None
@@ -66,9 +63,10 @@ def _registered(run: PipelineRun, versions: Versions, version: Version) -> evalu
 
 def _reference(run: PipelineRun, versions: Versions, version: Version) -> Base | None:
     """What the rival was trained from. Against today's base, the distance between two bases would count as its own."""
-    origin = _lineage(versions, version)
+    origin = versions.lineage(version)
     params = ModelParams.model_validate(origin.params["model"]).but(name=origin.base_model)
-    if (origin.base_revision, params.config) == (run.base.revision, run.params.model.config):
+    params = params.but(config={}) if origin.parent else params
+    if (origin.base_revision, params.config) == (run.base.revision, run.base.overrides):
         return run.base
     try:
         commit = origin.base_revision if hub.COMMIT.fullmatch(origin.base_revision) else None
@@ -83,8 +81,3 @@ def _reference(run: PipelineRun, versions: Versions, version: Version) -> Base |
         version.version, origin.base_model, problem,
     )  # fmt: skip
     return None
-
-
-def _lineage(versions: Versions, version: Version) -> lineage.Lineage:
-    with versions.files(version, f"{BUNDLE}/{lineage.FILE}") as file:
-        return lineage.Lineage.read(file)

@@ -75,6 +75,9 @@ def plan_for(run: PipelineRun, data: Output, subject: Subject) -> Work:
         "code": code_digest(__name__, EvaluateJob.module, *parts, *metrics),
     }
 
+    fingerprint = digest(inputs)
+    workplace = run.workplace / f"evaluate-{fingerprint[:16]}"
+
     def build(folder: Path) -> None:
         with subject.open() as (model, spec_in):
             job = EvaluateJob(
@@ -92,10 +95,10 @@ def plan_for(run: PipelineRun, data: Output, subject: Subject) -> Work:
                 reward=run.test_reward,
                 own_metrics=run.own_metrics,
             )
-            within_memory(job, lambda job: run_shown(subject.label, job, run.workplace / "evaluate"))
-        remove(run.workplace / "evaluate")
+            within_memory(job, lambda job: run_shown(subject.label, job, workplace))
+        remove(workplace)
 
-    return Work("evaluate", digest(inputs), (PREDICTIONS, METRICS_FILE), build)
+    return Work("evaluate", fingerprint, (PREDICTIONS, METRICS_FILE), build)
 
 
 def _on_this_machine(launch: LaunchParams) -> LaunchParams:

@@ -5,12 +5,10 @@ from pathlib import Path
 from tuneloop.cache.code import code_digest
 from tuneloop.cache.digests import digest
 from tuneloop.cache.store import Work
+from tuneloop.config.schema import LOCATIONS
 from tuneloop.data import DATA
 from tuneloop.recipes import RECIPES
 from tuneloop.stages.run import PipelineRun
-
-# Where the rows come from. Their contents are hashed in place of these.
-LOCATIONS = {"train", "validation", "test", "subset", "revision", "splits"}
 
 
 def plan(run: PipelineRun) -> Work:

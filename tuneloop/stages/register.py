@@ -1,40 +1,49 @@
 """Makes a candidate a version, judges it, and promotes it if it has earned that."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from tuneloop.cache.code import code_digest
+from tuneloop.cache.code import code_digest, package_digest
 from tuneloop.cache.digests import digest
 from tuneloop.cache.store import Output
-from tuneloop.config.chains import CHAMPION
-from tuneloop.data import DATA, SPEC, report
+from tuneloop.config.chains import CHALLENGER, CHAMPION
+from tuneloop.data import DATA, SPEC, profile, report
 from tuneloop.evaluation import gate
+from tuneloop.evaluation.comparison import pair_up
 from tuneloop.evaluation.job import read_metrics, read_predictions
 from tuneloop.evaluation.metrics import directions
 from tuneloop.evaluation.metrics.base import Better
 from tuneloop.files import write_atomically
-from tuneloop.registry import bundle
+from tuneloop.registry import bundle, champions
 from tuneloop.registry.connection import Connection
 from tuneloop.registry.lineage import Lineage, git_state
 from tuneloop.registry.runs import Run
+from tuneloop.registry.turns import turn
 from tuneloop.registry.verdict import FILE, REPORT, Outcome, Verdict
 from tuneloop.registry.versions import CONTENTS, JUDGED, Version, Versions
 from tuneloop.report.page import render
-from tuneloop.stages import baseline
+from tuneloop.stages import baseline, provenance, scrutiny
 from tuneloop.stages.result import Result
 from tuneloop.stages.run import PipelineRun
 from tuneloop.training.job import MODEL, SUMMARY, Summary
 
 log = logging.getLogger(__name__)
 
-SERVING = "tuneloop.serving"
+SERVING, PROFILED = "tuneloop.serving", "tuneloop.profile"
 
 
-def register(run: PipelineRun, data: Output, model: Output, scores: Output) -> Result:
+def register(
+    run: PipelineRun,
+    data: Output,
+    model: Output,
+    scores: Output,
+    on_judging: Callable[[str], None] = lambda weights: None,
+) -> Result:
     """Safe to repeat after a crash at any point."""
     versions = Versions(Connection(run.project), run.name)
-    ran = Candidate(run, data, model, scores, versions).register()
+    ran = Candidate(run, data, model, scores, versions).register(on_judging)
     stages = {"prepare": data.ran, "train": model.ran, "evaluate": scores.ran, "register": ran}
     verdict, champion = Verdict.read(run.artifacts / FILE), versions.champion()
     return Result(
@@ -55,21 +64,25 @@ class Candidate:
     scores: Output
     versions: Versions
 
-    def register(self) -> bool:
+    def register(self, on_judging: Callable[[str], None]) -> bool:
         """Leave the verdict and the report in the artifacts. False if the registry already held them."""
-        run, known = self.run, self.versions.all()
-        version = next((v for v in known if v.weights_sha256 == self.summary.weights_sha256), None)
+        run, version = self.run, self._among(self.versions.all())
         earlier = version and version.tags.get(JUDGED + self.case)
         if version and earlier and not run.force and not (earlier == "withheld" and run.promote):
             ran = False
+            self.versions.tag(version, run.start.tags)
             self.versions.recall(version, self.case, run.artifacts)
         else:
-            ran, rival = True, baseline.rival_of(version, known)
-            rival_scores = baseline.score(run, self.data, self.versions, rival)
-            version = version or self._create()
-            self._judge(version, rival, rival_scores)
+            ran = True
+            on_judging(self.summary.weights_sha256)
+            while not (version := self._judge()):
+                log.info("The champion of %s has changed meanwhile, so the candidate is judged again.", run.name)
+        self._bring_up_to_date(version)
         self._display(version)
         return ran
+
+    def _among(self, known: list[Version]) -> Version | None:
+        return next((version for version in known if version.weights_sha256 == self.summary.weights_sha256), None)
 
     @cached_property
     def summary(self) -> Summary:
@@ -95,6 +108,10 @@ class Candidate:
         run, (commit, changes) = self.run, git_state(self.run.project.root)
         return Lineage(
             params=run.params.model_dump(),
+            written=provenance.pinned(run),
+            inputs=run.input_files,
+            code=package_digest(),
+            parent=run.start.parent,
             data={split: source.digest for split, source in run.sources.items()},
             files=run.foreign.files,
             base_model=run.base.name,
@@ -112,19 +129,54 @@ class Candidate:
         run, fingerprint = self.run, self.model.manifest.fingerprint
         tracked = Run.for_weights(self.versions.connection, run.name, run.params, fingerprint, self.summary)
         source, tags = self._upload(tracked)
-        return self.versions.create(source, tracked.id, tags)
+        with turn(self.versions):
+            # Another machine may have trained the same weights.
+            version = self._among(self.versions.all()) or self.versions.create(source, tracked.id, tags)
+        tracked.name_after(run.name, version.version)
+        return version
 
     def _upload(self, tracked: Run) -> tuple[str, dict[str, str]]:
         source = bundle.upload(tracked, self.model.path / MODEL, self.lineage, self.run.params.evaluate)
-        return source, {**self.lineage.tags, CONTENTS: self.model.digest(MODEL), SERVING: self.serving}
+        with tracked.connection.errors():
+            tracked.client.log_artifact(tracked.id, str(self.data.path / DATA / profile.FILE))
+        return source, {
+            **self.lineage.tags,
+            CONTENTS: self.model.digest(MODEL),
+            SERVING: self.serving,
+            PROFILED: profile.FILE,
+        }
 
-    def _promote(self, version: Version, rival: Version | None) -> None:
-        """A version that passes with other generation settings than its first is served with those that passed."""
-        tags = {baseline.REPLACED: str(rival.version) if rival else baseline.NO_VERSION}
+    def _advance(self, version: Version, rival: Version | None, verdict: Verdict) -> bool:
+        """Move the alias that the verdict calls for. False if the champion is no longer the one that was beaten."""
+        # A version that passes with other generation settings than its first is served with those that passed.
         if version.tags.get(SERVING) != self.serving:
-            tags |= self._upload(Run.by_id(self.versions.connection, version.run_id))[1]
-        self.versions.tag(version, tags)
-        self.versions.promote(version)
+            self.versions.tag(version, self._upload(Run.by_id(self.versions.connection, version.run_id))[1])
+        with turn(self.versions):
+            champion = self.versions.champion()
+            if (champion and champion.version) != (rival and rival.version) or self.versions.named(
+                None, version.version
+            ).rolled_back:
+                return False
+            if verdict.verdict == "held":
+                self.versions.point(CHALLENGER, version)
+            else:
+                champions.crown(
+                    self.versions,
+                    version,
+                    {name: verdict.metrics[name] for name in self.directions if name in verdict.metrics},
+                    "gate",
+                    verdict.reason,
+                )
+        return True
+
+    def _bring_up_to_date(self, version: Version) -> None:
+        """What a person has since done to a version outranks a verdict that is only being repeated."""
+        verdict = Verdict.read(file := self.run.artifacts / FILE)
+        if version.rolled_back:
+            verdict.verdict, verdict.reason = "rolled_back", version.rolled_back
+        elif verdict.verdict in ("held", "rolled_back") and version.verdict == "promoted" and version.reason:
+            verdict.verdict, verdict.reason = "promoted", version.reason
+        verdict.write(file)
 
     def _display(self, version: Version) -> None:
         """A trial leaves a version's verdict as it was, and a champion keeps one that it earned."""
@@ -135,36 +187,61 @@ class Candidate:
                 "These weights are the champion, which keeps the length limit and generation defaults that it was "
                 "promoted with. Pass others to `predict` as params."
             )
+        if version.rolled_back:
+            return
         if not version.verdict or (self.run.promote and (not reigning or (outcome == "promoted" and same_serving))):
             self.versions.display(version, self.run.artifacts)
 
-    def _judge(self, version: Version, rival: Version | None, rival_scores: Output) -> None:
-        run, reigning = self.run, CHAMPION in version.aliases
+    def _judge(self) -> Version | None:
+        """None if it has to be judged again."""
+        run, versions, known = self.run, self.versions, self.versions.all()
+        rival = baseline.rival_of(version := self._among(known), known)
+        rival_scores = baseline.score(run, self.data, versions, rival)
+        version = version or self._create()
         ours, theirs = read_predictions(self.scores.path), read_predictions(rival_scores.path)
-        decision = gate.decide(ours, theirs, run.params.gate, self.directions)
-        outcome: Outcome
-        if decision.outcome != "passed":
-            outcome, note = decision.outcome, " It was promoted earlier, and stays champion." if reigning else ""
-        elif run.promote or reigning:
-            outcome, note = "promoted", ""
-        else:
-            outcome, note = "withheld", " This run may not move an alias."
+        versions.tag(version, run.start.tags | {scrutiny.TESTED + self.case: scrutiny.sample_of(ours)})
+
+        decision, reigning = gate.decide(ours, theirs, run.params.gate, self.directions), CHAMPION in version.aliases
+        slip = scrutiny.slip(rival, theirs, run.params.gate, self.directions) if rival and not reigning else ""
+        objection = scrutiny.objection(version.tags | self.lineage.tags | run.start.tags, known)
+        doubts = [slip, objection] if decision.outcome == "passed" and not (reigning or version.rolled_back) else [slip]
+        outcome, note = self._outcome(decision, version, doubtful=any(doubts))
+        tries, data = scrutiny.count_tries(version, known, ours), self.data.path / DATA
         verdict = Verdict(
             **decision.model_dump(exclude={"outcome", "reason"}),
             name=run.name,
             version=version.version,
             weights_sha256=self.summary.weights_sha256,
             verdict=outcome,
-            reason=decision.reason + note,
+            reason=" ".join(filter(None, [*doubts, decision.reason, scrutiny.about_tries(tries), note])),
             against=f"version {rival.version}" if rival else run.untrained,
             metrics=read_metrics(self.scores.path),
             baseline=read_metrics(rival_scores.path),
             gate=run.params.gate,
+            tries=tries,
+            drift=scrutiny.drift(data, run.params.data.streaming, versions, rival)
+            if rival and PROFILED in rival.tags
+            else None,
         )
-        data_report = report.DataReport.read(self.data.path / DATA / report.FILE)
-        page = render(verdict, gate.pair_up(ours, theirs, decision.metric), self.summary, data_report, self.lineage)
-        if outcome == "promoted" and not reigning:
-            self._promote(version, rival)
+        pairs = [pair for pair in pair_up(ours, theirs, decision.metric) if not pair[0].regression]
+        page = render(verdict, pairs, self.summary, report.DataReport.read(data / report.FILE), self.lineage)
+        if outcome in ("promoted", "held") and not reigning and not self._advance(version, rival, verdict):
+            return None
         verdict.write(run.artifacts / FILE)
         write_atomically(run.artifacts / REPORT, page)
-        self.versions.record(version, self.case, run.artifacts)
+        versions.record(version, self.case, run.artifacts)
+        return version
+
+    def _outcome(self, decision: gate.Decision, version: Version, doubtful: bool) -> tuple[Outcome, str]:
+        reigning = CHAMPION in version.aliases
+        if decision.outcome != "passed":
+            return decision.outcome, "It was promoted earlier, and stays champion." * reigning
+        if reigning:
+            return "promoted", ""
+        if version.rolled_back:
+            return "rolled_back", "It was rolled back, so only `tuneloop promote` can bring it back."
+        if not self.run.promote:
+            return "withheld", "This run may not move an alias."
+        if doubtful or self.run.params.gate.approval == "manual":
+            return "held", f"It waits at @{CHALLENGER} for `tuneloop promote {self.run.name} {version.version}`."
+        return "promoted", ""

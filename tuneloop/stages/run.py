@@ -1,7 +1,7 @@
 """One run of one pipeline: its params, and all that they name, pinned down before any work starts."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from tuneloop.errors import ParamsError
 from tuneloop.project import Project, in_experiment
 from tuneloop.recipes import RECIPES
 from tuneloop.recipes.method import Method
-from tuneloop.stages import inputs
+from tuneloop.stages import inputs, provenance, warm
 
 
 class PipelineRun:
@@ -31,17 +31,27 @@ class PipelineRun:
         chains.in_order(params, [name], overrides)
         self.recipe = RECIPES[written.recipe]
         self.sources = selection.resolve(project, written.data, self.recipe.documents(written.data))
-        seed = written.train.seed if written.model.from_scratch else None
-        using = {"seed": seed, "denoiser": self.recipe.kind == "denoiser"}
-        self.base = inputs.model(project, written.model).model_copy(update=using)
-        self.params = self.recipe.fit(_fitted(written, self.base), self.base)
+        self.written = params.overridden(name, overrides)[0]
+        self.origin = inputs.model(project, written.model)
+        """What model.name names. After a warm start, `base` descends from it."""
         reward, evaluate = written.reward and inputs.reward(project, written.reward, "reward"), written.evaluate
         self.method = Method(reward=reward, ppo=written.ppo, dpo=written.dpo, diffusion=written.diffusion)
+        self.start = warm.decide(project, name, written, self.origin, self.sources, self.method)
+        self.base = self._base(written)
+        self.params = self.recipe.fit(_fitted(written, self.base), self.base)
         self.test_reward = reward
         if evaluate.reward and evaluate.reward != written.reward:
             self.test_reward = inputs.reward(project, evaluate.reward, "evaluate.reward")
         self.own_metrics = {m.name: inputs.function(project, "evaluate.metrics", m.function) for m in evaluate.metrics}
         self.store = Store(project)
+        self.input_files = provenance.input_files(self)
+
+    def _base(self, params: Pipeline) -> Base:
+        base, seed = self.origin, params.train.seed if params.model.from_scratch else None
+        if self.start.parent:
+            parent = params.model.but(name=f"{chains.SCHEME}/{self.name}/{self.start.parent}", revision=None, config={})
+            base, seed = inputs.model(self.project, parent), None
+        return base.model_copy(update={"seed": seed, "denoiser": self.recipe.kind == "denoiser"})
 
     @property
     def artifacts(self) -> Path:
@@ -80,9 +90,11 @@ class PipelineRun:
         return all(getattr(now, part) == getattr(self, part) for part in parts)
 
 
-def exclusively(project: Project, name: str) -> AbstractContextManager[None]:
+@contextmanager
+def exclusively(project: Project, name: str) -> Iterator[None]:
     """Runs of one pipeline share its artifacts and its champion, so they take turns."""
-    return project.lock(f"pipeline-{name}", f"another run of {name}")
+    with project.lock(f"pipeline-{name}", f"another run of {name}"), project.working():
+        yield
 
 
 def _fitted(params: Pipeline, base: Base) -> Pipeline:

@@ -3,9 +3,11 @@
 from pathlib import Path
 
 from tuneloop import needs
+from tuneloop.cache.cleaning import FINISHED
 from tuneloop.cache.code import code_digest
 from tuneloop.cache.digests import digest
 from tuneloop.cache.store import Output, Work
+from tuneloop.config.schema import HOUSEKEEPING
 from tuneloop.data import DATA, SPEC, STREAM, TRAIN, VALIDATION, trained_on
 from tuneloop.files import clone, remove
 from tuneloop.stages.relay import run_tracked
@@ -14,9 +16,6 @@ from tuneloop.training.job import EPOCHS, MODEL, STEPS, SUMMARY, TrainJob, feed_
 from tuneloop.training.strategies import STRATEGIES
 
 READS = tuple(f"{DATA}/{name}" for name in (TRAIN, VALIDATION, SPEC, trained_on.FILE, STREAM))
-# These change nothing in the output, so they can be changed between a failure and its retry.
-HOUSEKEEPING = {"checkpoint_steps", "checkpoint_minutes", "keep_checkpoints", "report_to"}
-FINISHED = "finished"
 
 
 def plan(run: PipelineRun, data: Output) -> Work:
@@ -24,7 +23,7 @@ def plan(run: PipelineRun, data: Output) -> Work:
     inputs = {
         "data": data.digest(*READS),
         "model": [run.base.identity, params.model.model_dump(exclude={"name", "revision"})],
-        "params": params.train.model_dump(exclude={"accelerate_config", *HOUSEKEEPING}),
+        "params": params.train.model_dump(exclude={"accelerate_config", "warm_start", *HOUSEKEEPING}),
         "method": run.method.identity,
         "files": list(run.foreign.files.values()),
         "code": code_digest(

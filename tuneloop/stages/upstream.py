@@ -11,6 +11,6 @@ class Upstream(Record):
 
 
 def record(run: PipelineRun) -> None:
-    pinned = [run.base, *(reward.model for reward in (run.method.reward, run.test_reward) if reward)]
+    pinned = [run.origin, *(reward.model for reward in (run.method.reward, run.test_reward) if reward)]
     if models := {model.key: model.revision for model in pinned if model and model.name.startswith(chains.SCHEME)}:
         Upstream(models=models).write(run.artifacts / chains.FILE)

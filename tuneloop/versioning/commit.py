@@ -27,7 +27,8 @@ def repository(project: Project) -> Iterator[Any]:
         raise RunError(f"DVC failed: {error}\nNo work is lost. Mend this, and run again.") from error
 
 
-def commit(project: Project, pipeline: str) -> None:
+def commit(project: Project, pipeline: str) -> bool:
+    """Says whether any data had changed."""
     import networkx
 
     with repository(project) as repo:
@@ -37,12 +38,14 @@ def commit(project: Project, pipeline: str) -> None:
         if (asking := stages.get(f"{pipeline}-{graph.UPSTREAM}")) and all(dep.exists for dep in asking.deps):
             names.insert(2, asking.addressing)
         upstream = networkx.descendants(repo.index.graph, stages[names[-1]])
-        for name in [*(stage.addressing for stage in upstream if _holds_data(stage)), *names]:
-            if repo.status([name]):
+        data = [stage.addressing for stage in upstream if holds_data(stage) and repo.status([stage.addressing])]
+        for name in [*data, *names]:
+            if name in data or repo.status([name]):
                 repo.commit(name, force=True)
+    return bool(data)
 
 
-def _holds_data(stage: Any) -> bool:
+def holds_data(stage: Any) -> bool:
     """Data under `dvc add`, or outputs that are meant to be edited. Any other stage is its command's to make."""
     if stage.is_data_source:
         return not stage.is_import

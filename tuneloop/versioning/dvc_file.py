@@ -18,10 +18,6 @@ from tuneloop.versioning import graph
 log = logging.getLogger(__name__)
 
 
-def uses_dvc(project: Project) -> bool:
-    return any((folder / ".dvc").is_dir() for folder in (project.root, *project.root.parents))
-
-
 def sync(project: Project) -> bool:
     """Rewrite our stages if they are out of date, and say whether they were."""
     document, wanted, stale = _compare(project)

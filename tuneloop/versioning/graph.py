@@ -9,7 +9,7 @@ from tuneloop import user_code
 from tuneloop.cache.store import manifest_name
 from tuneloop.config import chains
 from tuneloop.config.params import Params
-from tuneloop.config.schema import RECIPE_SECTIONS, RewardParams
+from tuneloop.config.schema import RECIPE_SECTIONS, Pipeline, RewardParams
 from tuneloop.data import DATA, SPEC, STREAM, TEST, TRAIN, VALIDATION, selection, sources, trained_on
 from tuneloop.evaluation.job import METRICS_FILE, PREDICTIONS
 from tuneloop.project import Project
@@ -78,7 +78,7 @@ def _stages(project: Project, params: Params, name: str) -> dict[str, Stage]:
         stage(
             "prepare",
             [*filter(None, data), *base],
-            ["recipe", "model", "data", *RECIPE_SECTIONS],
+            ["recipe", "model", "data", *RECIPE_SECTIONS, *["train"] * bool(pipeline.train.warm_start)],
             outs=made(DATA, manifest_name("prepare")),
             always_changed=None in data,
         ),
@@ -113,6 +113,16 @@ def _stages(project: Project, params: Params, name: str) -> dict[str, Stage]:
     verdicts = [f"artifacts/{other}/{verdict.FILE}" for other in chains.upstream_of(params, name)]
     asking = stage(UPSTREAM, verdicts, [], outs=[{path: {"cache": False}} for path in registered], always_changed=True)
     return ({f"{name}-{UPSTREAM}": asking} if registered else {}) | dict(zip(stage_names(name), built, strict=True))
+
+
+def data_paths(project: Project, pipeline: Pipeline) -> list[Path]:
+    """The local files and folders that hold a pipeline's data and base model."""
+    terms = (term for split, text in pipeline.data.sources.items() for term in selection.parse(project, split, text))
+    local = [term.location for term in terms if not sources.is_remote(project, term.location)]
+    return [
+        *(project.path(_dependency(project, text, None) or ".") for text in local),
+        project.path(pipeline.model.name),
+    ]
 
 
 def _reward(project: Project, section: str, reward: RewardParams | None) -> list[str]:

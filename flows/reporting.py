@@ -1,0 +1,88 @@
+"""Tells people how a run went: in Prefect's log and artifacts, and through their own channels."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, get_args
+
+from prefect import get_run_logger
+from prefect.artifacts import create_markdown_artifact
+from prefect.blocks.abstract import NotificationBlock
+from prefect.blocks.core import Block
+
+from tuneloop.config.operation import Happening
+from tuneloop.console import inert, redact
+from tuneloop.errors import RunError, TuneloopError
+from tuneloop.outbox import Message, Outbox
+from tuneloop.project import Project
+from tuneloop.stages.result import Result
+
+log = logging.getLogger("tuneloop")
+
+MARKDOWN = re.compile(r"[\\`*_\[\]<>|&#~!]")
+
+
+class ToPrefect(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.run_log = get_run_logger()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.run_log.log(record.levelno, "%s", inert(redact(record.getMessage())))
+
+
+@contextmanager
+def reported(project: Project, name: str, is_trial: bool = False) -> Iterator[None]:
+    """Sends a failure, and whatever else is waiting. Nobody is told that a trial has failed."""
+    outbox = Outbox(project, name)
+    log.addHandler(handler := ToPrefect())
+    try:
+        yield
+        outbox.note_success()
+    except Exception as error:
+        if not is_trial:
+            outbox.post_failure(str(error) if isinstance(error, TuneloopError) else f"{type(error).__name__}: {error}")
+        raise
+    finally:
+        outbox.deliver(to_block)
+        log.removeHandler(handler)
+
+
+def announce(project: Project, result: Result) -> bool:
+    """False for a verdict that has been told before."""
+    outbox = Outbox(project, result.name)
+    with outbox.telling(result.weights_sha256) as is_news:
+        if is_news:
+            key = re.sub("[^a-z0-9-]", "-", f"{result.name}-verdict".lower())
+            create_markdown_artifact(_as_markdown(result), key, f"Version {result.version}: {result.verdict}")
+        if is_news and result.verdict in get_args(Happening):
+            fields = result.model_dump(include={"name", "reason", "version", "champion", "metrics"})
+            outbox.post(Message.model_validate(fields | {"event": result.verdict}))
+    return is_news
+
+
+def to_block(slug: str, message: Message) -> None:
+    try:
+        block: Any = Block.load(slug)
+        if not isinstance(block, NotificationBlock):
+            raise RunError("it is not a notification block.")
+        with block.raise_on_failure():
+            block.notify(message.body, message.subject)
+    except RunError:
+        raise
+    except Exception as error:  # noqa: BLE001
+        # Each block has errors of its own, and they may quote its secrets.
+        raise RunError(f"{type(error).__name__}. Check the block with `prefect block inspect {slug}`.") from None
+
+
+def _as_markdown(result: Result) -> str:
+    def text(words: str) -> str:
+        return MARKDOWN.sub(r"\\\g<0>", " ".join(words.split()))
+
+    form = "| {} | {candidate:.4g} | {baseline:.4g} | {gain:+.3g} | {low:+.3g} to {high:+.3g} |"
+    rows = [form.format(text(name), **row.model_dump()) for name, row in result.comparisons.items()]
+    table = "\n".join(["| metric | candidate | baseline | gain | 90% interval |", "|---|--:|--:|--:|--:|", *rows])
+    drift = [f"Data since then: {result.drift.summary()}."] if result.drift else []
+    title = f"# {text(result.name)} version {result.version}: {text(result.verdict)}"
+    return "\n\n".join([title, f"Against {result.against}. {text(result.reason)}", table, *drift])

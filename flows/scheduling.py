@@ -1,0 +1,130 @@
+"""Schedules as Prefect deployments: served from this process, or left to a team's workers."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from uuid import UUID
+
+import prefect
+from prefect.client.orchestration import get_client
+from prefect.client.schemas import filters
+from prefect.client.schemas.actions import GlobalConcurrencyLimitUpdate
+from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy, StateType
+from prefect.deployments.runner import EntrypointType, RunnerDeployment
+from prefect.exceptions import ObjectNotFound
+from prefect.schedules import Cron, Interval
+from prefect.settings import get_current_settings
+from prefect.states import Crashed
+
+from tuneloop.config.operation import ScheduleParams, duration
+from tuneloop.errors import InputError, RunError
+from tuneloop.flows.cancellation import SCHEDULER
+from tuneloop.flows.retraining import tick
+from tuneloop.flows.server import SCHEDULING, connected
+from tuneloop.launch.tether import Tethered
+from tuneloop.outbox import Outbox
+from tuneloop.project import Project
+
+log = logging.getLogger(__name__)
+
+UNDER_WAY = [StateType.PENDING, StateType.RUNNING, StateType.CANCELLING]
+
+
+def serve(project: Project, schedules: Mapping[str, ScheduleParams], now: bool) -> None:
+    with ExitStack() as stack:
+        for name in schedules:
+            if not stack.enter_context(project.lock_if_free(f"scheduler-{name}")):
+                raise InputError(
+                    f"Another `tuneloop schedule` is serving {name} from this project. End that one first."
+                )
+        server = stack.enter_context(connected(project, SCHEDULING))
+        deployments = [_deployment(name, schedule, str(project.root)) for name, schedule in schedules.items()]
+        for deployment in deployments:
+            _clear_dead_ticks(project, identity := _apply(deployment, schedules[deployment.name]))
+            if now:
+                _tick_now(identity)
+        os.environ[SCHEDULER] = str(os.getpid())
+        lost = stack.enter_context(_watching(server))
+        prefect.serve(*deployments, print_starting_message=False, query_seconds=2)
+        if lost.is_set():
+            raise RunError(f"The Prefect server has stopped. Its output is in {project.state / 'prefect/server.log'}.")
+
+
+def deploy(folder: str, schedules: Mapping[str, ScheduleParams], pool: str, now: bool) -> None:
+    """`folder` is the project as the workers see it."""
+    if not get_current_settings().api.url:
+        raise InputError("--work-pool needs the server that holds the pool. Set PREFECT_API_URL.")
+    with connected(None, SCHEDULING), get_client(sync_client=True) as client:
+        try:
+            client.read_work_pool(pool)
+        except ObjectNotFound:
+            raise InputError(f"There is no work pool {pool!r}. See `prefect work-pool ls`.") from None
+        for name, schedule in schedules.items():
+            identity = _apply(_deployment(name, schedule, folder, pool), schedule)
+            if now:
+                _tick_now(identity)
+
+
+def _deployment(name: str, schedule: ScheduleParams, folder: str, pool: str | None = None) -> RunnerDeployment:
+    """A tick that falls due while another runs is cancelled, so none piles up."""
+    made = tick.to_deployment(
+        name,
+        schedule=Cron(schedule.cron, schedule.timezone) if schedule.cron else Interval(duration(schedule.interval)),
+        paused=False,
+        parameters={"name": name, "project": folder},
+        concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW),
+        entrypoint_type=EntrypointType.MODULE_PATH,
+        work_pool_name=pool,
+        tags=["tuneloop"],
+    )
+    assert isinstance(made, RunnerDeployment)
+    return made
+
+
+def _apply(deployment: RunnerDeployment, schedule: ScheduleParams) -> UUID:
+    identity = deployment.apply()
+    rhythm = f"at {schedule.cron!r} in {schedule.timezone}" if schedule.cron else f"every {duration(schedule.interval)}"
+    log.info("%s is scheduled %s.", deployment.name, rhythm)
+    return identity
+
+
+def _tick_now(deployment: UUID) -> None:
+    with get_client(sync_client=True) as client:
+        client.create_flow_run_from_deployment(deployment)
+
+
+def _clear_dead_ticks(project: Project, deployment: UUID) -> None:
+    """A killed scheduler leaves its tick running in the books, where it would have every later one cancelled."""
+    wanted = filters.FlowRunFilter(
+        deployment_id=filters.FlowRunFilterDeploymentId(any_=[deployment]),
+        state=filters.FlowRunFilterState(type=filters.FlowRunFilterStateType(any_=UNDER_WAY)),
+    )
+    with get_client(sync_client=True) as client:
+        for run in client.read_flow_runs(flow_run_filter=wanted):
+            log.warning("%s", news := f"A tick of {run.parameters['name']} was cut short, and the next takes it up.")
+            Outbox(project, run.parameters["name"]).post_failure(news)
+            client.set_flow_run_state(run.id, Crashed(message="Its scheduler was killed."), force=True)
+        if limit := client.read_deployment(deployment).global_concurrency_limit:
+            client.update_global_concurrency_limit(limit.name, GlobalConcurrencyLimitUpdate(active_slots=0))
+
+
+@contextmanager
+def _watching(server: Tethered | None) -> Iterator[threading.Event]:
+    """A scheduler whose server has died must not seem to be at work."""
+    lost, over = threading.Event(), threading.Event()
+
+    def watch() -> None:
+        while server and not over.wait(2):
+            if server.wait(0) is not None:
+                lost.set()
+                os.kill(os.getpid(), signal.SIGTERM)
+                return
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield lost
+    finally:
+        over.set()

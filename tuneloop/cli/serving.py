@@ -1,0 +1,129 @@
+"""`generate` and `serve`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tuneloop.cli.output import json_option, print_json, stdout
+from tuneloop.console import Meter, drafts, inert
+from tuneloop.errors import InputError
+from tuneloop.project import Project
+
+if TYPE_CHECKING:
+    from tuneloop.serving.loaded import Loaded
+
+REFERENCE = "NAME[@ALIAS|/VERSION]"
+COUNT = click.IntRange(min=1)
+ROWS_AT_ONCE = 64
+
+
+@click.command()
+@click.argument("model", metavar=REFERENCE)
+@click.argument("text", required=False)
+@click.option(
+    "--file",
+    "-f",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Inputs in place of TEXT: a line of .txt, or a row of data, each. Prints JSON Lines.",
+)
+@click.option("--input", "context", help="The input that goes with an instruction.")
+@click.option("--system", help="A system prompt.")
+@click.option("--output", "response", help="For a reward model: the response to score.")
+@click.option("--max-new-tokens", type=int, help="Default: what the version was evaluated with.")
+@click.option("--num-beams", type=int, help="Default: what the version was evaluated with.")
+@click.option("--temperature", type=float, help="Above 0, tokens are sampled.")
+@click.option("--top-p", type=float, help="Sample only from this much of the probability.")
+@click.option("--top-k", type=int, help="Sample only from this many tokens.")
+@click.option("--steps", type=int, help="For diffusion: passes of the model. Default: one for each mask.")
+@click.option("--order", help="For diffusion: entropy (the default), maskgit_plus, topk_margin or origin.")
+@click.option("--seed", type=int, help="Makes a sample repeatable.")
+@json_option
+def generate(
+    model: str,
+    text: str | None,
+    file: Path | None,
+    context: str | None,
+    system: str | None,
+    response: str | None,
+    as_json: bool,
+    **decoding: Any,
+) -> None:
+    """Answer TEXT (- reads stdin) with a registered model, by default the champion.
+
+    A diffusion model also fills in each <mask> in TEXT.
+    """
+    if (text is None) == (file is None) or (file and (context or system or response is not None)):
+        raise click.UsageError("Give TEXT, with any --input, --system and --output; or a --file that holds them.")
+    from tuneloop.serving.loaded import Loaded, target
+
+    wanted = target(Project.for_registry(), model)
+    loaded, params = Loaded(wanted.versions, wanted.version()), {k: v for k, v in decoding.items() if v is not None}
+    if file:
+        return _answer_file(loaded, file, params, as_json)
+    text = sys.stdin.read().rstrip("\n") if text == "-" else text
+    request: Any = text
+    if context:
+        request = {"system": system, "instruction": text, "input": context}
+    elif system or response is not None:
+        request = {"messages": [{"role": "system", "content": system}] * bool(system)}
+        request["messages"].append({"role": "user", "content": text})
+    if response is not None:
+        request["output"] = response
+    with drafts() as show:
+        if show:
+            loaded.show_drafts(show)
+        [answer] = loaded.answer([request], params)
+    if as_json:
+        return print_json({"version": answer.version, "output": answer.output})
+    return print(inert(str(answer.output)) if stdout().is_terminal else answer.output, file=stdout().file)
+
+
+def _answer_file(loaded: "Loaded", file: Path, params: dict[str, Any], as_json: bool) -> None:
+    from tuneloop.serving.files import read_inputs
+
+    rows, results = list(read_inputs(file, scored=not loaded.writes)), []
+    loaded.answer([], params)
+    with Meter("generate") as meter:
+        for start in range(0, len(rows), ROWS_AT_ONCE):
+            batch = rows[start : start + ROWS_AT_ONCE]
+            for (_, raw), output in zip(batch, _outputs(loaded, batch, params), strict=True):
+                results.append(output)
+                if not as_json:
+                    line = json.dumps({"input": raw, "output": output}, ensure_ascii=False)
+                    print(inert(line) if stdout().is_terminal else line, file=stdout().file, flush=True)
+            meter.update(len(results), len(rows))
+    if as_json:
+        print_json({"version": loaded.version, "outputs": results})
+
+
+def _outputs(loaded: "Loaded", rows: list[tuple[str, Any]], params: dict[str, Any]) -> list[str | float]:
+    """A batch that fails is halved until the row at fault can be named."""
+    try:
+        return [answer.output for answer in loaded.answer([raw for _, raw in rows], params)]
+    except InputError as error:
+        if len(rows) == 1:
+            raise InputError(f"{rows[0][0]}: {error}") from error
+    return _outputs(loaded, rows[: len(rows) // 2], params) + _outputs(loaded, rows[len(rows) // 2 :], params)
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("model", metavar=REFERENCE)
+@click.option("--host", default="127.0.0.1", help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 picks a free one.")
+@click.option("--api-key", envvar="TUNELOOP_API_KEY", show_envvar=True, help="Asked of every request but /health.")
+@click.option("--poll-seconds", type=click.FloatRange(min=0.05), default=5.0, help="How often the alias is looked at.")
+@click.option("--max-batch", type=COUNT, default=16, help="Inputs that go through the model together.")
+@click.option("--max-queue", type=COUNT, default=256, help="Inputs that may wait. Beyond that, requests get a 429.")
+@click.option("--max-request-bytes", type=COUNT, default=1_000_000, help="A larger request gets a 413.")
+@click.option("--max-new-tokens", type=COUNT, default=2048, help="The most that a request may ask for.")
+def serve(model: str, host: str, port: int, api_key: str | None, poll_seconds: float, **limits: int) -> None:
+    """Serve a model over HTTP, by default the champion, and switch to each new one as the alias moves."""
+    from tuneloop.serving.app import Limits
+    from tuneloop.serving.loaded import target
+    from tuneloop.serving.server import server
+
+    with server(target(Project.for_registry(), model), host, port, api_key, Limits(**limits), poll_seconds) as made:
+        made.serve_forever()

@@ -1,0 +1,85 @@
+"""The sections about running unattended."""
+
+import re
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any, Literal, Self, get_args
+from zoneinfo import available_timezones
+
+from pydantic import Field, field_validator, model_validator
+
+from tuneloop.config.section import ONE_IS_A_LIST, Count, Section, Text
+from tuneloop.errors import suggest
+
+DURATION = re.compile(r"(?P<amount>\d{1,8}(\.\d+)?) ?(?P<unit>s|m|h|d|w|(sec(ond)?|min(ute)?|hour|day|week)s?)?")
+SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+Happening = Literal["promoted", "held", "rejected", "undecided", "failed"]
+
+
+def duration(value: Any) -> timedelta:
+    """Seconds, or a number with its unit."""
+    parts = DURATION.fullmatch(str(value).strip())
+    if not parts or (seconds := float(parts["amount"]) * SECONDS[(parts["unit"] or "s")[0]]) > 1e9:
+        raise ValueError(f"expected a number of seconds, or a time such as 30m, 6h or 7d, not {value!r}")
+    return timedelta(seconds=seconds)
+
+
+class ScheduleParams(Section):
+    cron: Text | None = Field(None, description='five fields, as in "0 3 * * *"')
+    timezone: Text = Field("UTC", description="that cron is read in, as in Europe/Lisbon")
+    interval: Any = Field(None, description="in place of cron: seconds, or a time such as 30m, 6h or 7d")
+    min_new_rows: Count | None = Field(None, description="train only once this many inputs are new")
+
+    @field_validator("cron")
+    @classmethod
+    def _is_cron(cls, text: str | None) -> str | None:
+        from cronsim import CronSim, CronSimError
+
+        try:
+            if text and (len(text.split()) != 5 or not next(CronSim(text, datetime.now(UTC)), None)):
+                raise CronSimError("It needs five fields that name a time")
+        except CronSimError as error:
+            raise ValueError(f'{text!r} is no cron schedule. {error}. For 03:00 each day, write "0 3 * * *"') from error
+        return text
+
+    @field_validator("timezone")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        if name not in (known := available_timezones()):
+            near = suggest(name, known)
+            raise ValueError(
+                f"{name!r} is no time zone. {near if near.endswith('?') else 'Write one as in Asia/Tokyo'}"
+            )
+        return name
+
+    @field_validator("interval")
+    @classmethod
+    def _is_a_time(cls, value: Any) -> Any:
+        if value is not None and not duration(value):
+            raise ValueError("expected a time above zero")
+        return value
+
+    @model_validator(mode="after")
+    def _one_rhythm(self) -> Self:
+        if (self.cron is None) == (self.interval is None):
+            raise ValueError("set either cron or interval")
+        return self
+
+
+class NotifyParams(Section):
+    webhook: Text | None = Field(None, description="a URL to post JSON to, or $NAME of a variable that holds one")
+    blocks: Annotated[list[Text], ONE_IS_A_LIST] = Field([], description="Prefect blocks, as in slack-webhook/team")
+    events: Annotated[list[Happening], ONE_IS_A_LIST] = Field(list(get_args(Happening)), description="what is sent")
+
+    @field_validator("webhook")
+    @classmethod
+    def _is_an_address(cls, text: str | None) -> str | None:
+        if text and not re.fullmatch(r"https?://\S+|\$\w+", text):
+            raise ValueError("expected an http or https URL, or a variable as in $WEBHOOK_URL")
+        return text
+
+    @field_validator("blocks")
+    @classmethod
+    def _are_slugs(cls, slugs: list[str]) -> list[str]:
+        if not all(re.fullmatch(r"[\w-]+/[\w-]+", slug) for slug in slugs):
+            raise ValueError("name each block by its type and its name, as in slack-webhook/team")
+        return slugs

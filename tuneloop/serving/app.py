@@ -1,0 +1,151 @@
+"""The routes of `tuneloop serve`."""
+
+import asyncio
+import hmac
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from tuneloop.errors import InputError
+from tuneloop.serving import replies
+from tuneloop.serving.batcher import Batcher, Busy
+from tuneloop.serving.follower import Follower
+from tuneloop.serving.loaded import Answer
+from tuneloop.serving.requests import Chat, Completion, Invocation, OpenAi
+
+log = logging.getLogger(__name__)
+
+B = TypeVar("B", bound=BaseModel)
+VERSION = "Tuneloop-Version"
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch: int
+    max_queue: int
+    max_request_bytes: int
+    max_new_tokens: int
+
+
+class Service:
+    def __init__(self, follower: Follower, limits: Limits, api_key: str | None) -> None:
+        self.follower, self.limits, self.api_key, self.name = follower, limits, api_key, follower.current.name
+        self.batcher = Batcher(lambda *asked: follower.current.answer(*asked), limits.max_batch, limits.max_queue)
+        routes = [
+            Route("/health", self.health),
+            Route("/ping", self.health),
+            Route("/invocations", self.invocations, methods=["POST"]),
+            Route("/v1/models", self.models),
+            Route("/v1/completions", partial(self.openai, Completion), methods=["POST"]),
+            Route("/v1/chat/completions", partial(self.openai, Chat), methods=["POST"]),
+        ]
+        self.app = Starlette(routes=routes, exception_handlers={HTTPException: _refusal, Exception: _refusal})
+
+    async def health(self, request: Request) -> Response:
+        """It needs no key, so it tells nothing of why the alias is not being followed."""
+        state = {"name": self.name, "version": self.follower.current.version, "queued": self.batcher.queued}
+        return JSONResponse({"status": "stale" if self.follower.problem else "ok", **state})
+
+    async def models(self, request: Request) -> Response:
+        self._admit(request)
+        return JSONResponse(
+            {"object": "list", "data": [{"id": self.name, "object": "model", "created": 0, "owned_by": "tuneloop"}]}
+        )
+
+    async def invocations(self, request: Request) -> Response:
+        asked = await self._read(request, Invocation)
+        try:
+            rows, params = asked.rows(), asked.sampling()
+        except ValueError as error:
+            raise HTTPException(400, _explained(error)) from None
+        answers = await self._answer(request, rows, params)
+        return JSONResponse({"predictions": [each.output for each in answers]}, headers=_version(answers))
+
+    async def openai(self, kind: type[OpenAi], request: Request) -> Response:
+        asked = await self._read(request, kind)
+        if asked.model not in (None, self.name):
+            raise HTTPException(404, f"This server has the model {self.name!r} alone.")
+        if not self.follower.current.writes:
+            raise HTTPException(400, f"{self.name} gives scores, and writes no text. Use /invocations.")
+        params = asked.sampling()
+        if params.get("temperature") and "num_beams" in self.follower.current.defaults:
+            # A caller who asks for a sample cannot know that the version was evaluated with beams.
+            params.setdefault("num_beams", 1)
+        answers = await self._answer(request, asked.rows(), params)
+        reply = replies.whole(self.name, asked, answers)
+        if asked.stream:
+            return Response("".join(replies.events(reply, asked)), 200, _version(answers), "text/event-stream")
+        return JSONResponse(reply, headers=_version(answers))
+
+    def _admit(self, request: Request) -> None:
+        given = request.headers.get("Authorization", "").encode("latin-1")
+        if self.api_key and not hmac.compare_digest(given, f"Bearer {self.api_key}".encode()):
+            raise HTTPException(401, "Send the API key as `Authorization: Bearer KEY`.", {"WWW-Authenticate": "Bearer"})
+
+    async def _read(self, request: Request, kind: type[B]) -> B:
+        self._admit(request)
+        # A web page can post other types to a local port without asking.
+        if not request.headers.get("Content-Type", "").lower().startswith("application/json"):
+            raise HTTPException(415, "Send JSON, with `Content-Type: application/json`.")
+        body = bytearray()
+        async for chunk in request.stream():
+            if len(body := body + chunk) > self.limits.max_request_bytes:
+                raise HTTPException(
+                    413, f"A request may have {self.limits.max_request_bytes:,} bytes. Send less at once."
+                )
+        try:
+            return kind.model_validate_json(body)
+        except ValidationError as error:
+            raise HTTPException(400, _explained(error)) from None
+
+    async def _answer(self, request: Request, rows: Sequence[Any], params: Mapping[str, Any]) -> list[Answer]:
+        limits = self.limits
+        if not 0 < len(rows) <= limits.max_queue:
+            raise HTTPException(413 if rows else 400, f"A request may have from 1 to {limits.max_queue:,} inputs.")
+        if params.get("max_new_tokens", 0) > limits.max_new_tokens:
+            raise HTTPException(400, f"A request may ask for {limits.max_new_tokens:,} new tokens at most.")
+        try:
+            result = asyncio.wrap_future(self.batcher.submit(rows, params))
+        except Busy:
+            raise HTTPException(429, "The queue is full. Try again shortly.", {"Retry-After": "1"}) from None
+        # Once the body is read, the only message left is that the caller has gone.
+        gone: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
+        await asyncio.wait([result, gone], return_when=asyncio.FIRST_COMPLETED)
+        gone.cancel()
+        if result.cancel():
+            raise HTTPException(408, "The caller has gone.")
+        try:
+            return result.result()
+        except InputError as error:
+            raise HTTPException(400, str(error)) from None
+
+
+def _version(answers: Sequence[Answer]) -> dict[str, str]:
+    return {VERSION: str(answers[0].version)}
+
+
+def _explained(error: ValueError) -> str:
+    if not isinstance(error, ValidationError):
+        return str(error)
+    return " ".join(
+        f"{'.'.join(map(str, each['loc'])) or 'The request'}: {each['msg']}." for each in error.errors()[:3]
+    )
+
+
+def _refusal(request: Request, error: Exception) -> Response:
+    """With the fields that MLflow's clients read, and those that OpenAI's do."""
+    if not isinstance(error, HTTPException):
+        error = HTTPException(500, "The model failed. The server's log says why.")
+    kind = "invalid_request_error" if error.status_code < 500 else "server_error"
+    code = "BAD_REQUEST" if error.status_code < 500 else "INTERNAL_ERROR"
+    content = {"error_code": code, "message": error.detail, "error": {"message": error.detail, "type": kind}}
+    return JSONResponse(content, error.status_code, error.headers)

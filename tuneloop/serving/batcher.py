@@ -1,0 +1,91 @@
+"""Runs concurrent requests through the model together."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from threading import Condition, Thread
+from typing import Any
+
+from tuneloop.serving.loaded import Answer
+
+Work = Callable[[Sequence[Any], Mapping[str, Any]], list[Answer]]
+
+PATIENCE_SECONDS = 0.05
+
+
+class Busy(Exception):
+    pass
+
+
+@dataclass(eq=False)
+class Request:
+    inputs: Sequence[Any]
+    params: Mapping[str, Any]
+    result: Future[list[Answer]] = field(default_factory=Future)
+
+
+class Batcher:
+    """Requests with equal params share a batch, and the oldest is always in the next."""
+
+    def __init__(self, work: Work, max_batch: int, max_queue: int) -> None:
+        """Both limits count inputs."""
+        self.work, self.max_batch, self.max_queue = work, max_batch, max_queue
+        self.waiting: list[Request] = []
+        self.changed, self.over = Condition(), False
+        Thread(target=self._run, daemon=True).start()
+
+    @property
+    def queued(self) -> int:
+        return sum(len(request.inputs) for request in self.waiting)
+
+    def submit(self, inputs: Sequence[Any], params: Mapping[str, Any]) -> Future[list[Answer]]:
+        """A request that is cancelled while it waits is never run."""
+        with self.changed:
+            self.waiting = [request for request in self.waiting if not request.result.cancelled()]
+            if self.queued + len(inputs) > self.max_queue:
+                raise Busy
+            self.waiting.append(request := Request(inputs, params))
+            self.changed.notify()
+        return request.result
+
+    def stop(self) -> None:
+        with self.changed:
+            self.over = True
+            self.changed.notify()
+
+    def _run(self) -> None:
+        expected = 1
+        while (batch := self._next(expected)) is not None:
+            outcomes = self._outcomes(batch)
+            # Callers who are answered often ask again at once. A lone one is never waited for.
+            expected = min(len(batch) + len(self.waiting), self.max_batch)
+            for request, outcome in zip(batch, outcomes, strict=True):
+                if isinstance(outcome, Exception):
+                    request.result.set_exception(outcome)
+                else:
+                    request.result.set_result(outcome)
+
+    def _next(self, expected: int) -> list[Request] | None:
+        with self.changed:
+            self.changed.wait_for(lambda: self.waiting or self.over)
+            self.changed.wait_for(lambda: len(self.waiting) >= expected, PATIENCE_SECONDS)
+            if self.over:
+                return None
+            batch, room = list[Request](), self.max_batch
+            for request in self.waiting:
+                if not batch or (request.params == batch[0].params and len(request.inputs) <= room):
+                    batch.append(request)
+                    room -= len(request.inputs)
+            self.waiting = [request for request in self.waiting if request not in batch]
+        return [request for request in batch if request.result.set_running_or_notify_cancel()]
+
+    def _outcomes(self, batch: list[Request]) -> list[list[Answer] | Exception]:
+        """One request's fault fails no other."""
+        if not batch:
+            return []
+        try:
+            inputs = [each for request in batch for each in request.inputs]
+            answers = iter(self.work(inputs, {"batch_size": self.max_batch, **batch[0].params}))
+        except Exception as error:  # noqa: BLE001 (it goes to the caller)
+            return [error] if len(batch) == 1 else [self._outcomes([request])[0] for request in batch]
+        return [[next(answers) for _ in request.inputs] for request in batch]

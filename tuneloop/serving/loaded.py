@@ -1,0 +1,71 @@
+"""A version in memory, loaded as any service would load it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import mlflow.pyfunc
+from transformers.utils import logging as transformers_logging
+
+from tuneloop.config.chains import CHAMPION, REFERENCE
+from tuneloop.errors import InputError
+from tuneloop.project import Project
+from tuneloop.registry.connection import Connection
+from tuneloop.registry.versions import BUNDLE, WEIGHTS, Version, Versions
+
+
+class Target(NamedTuple):
+    versions: Versions
+    alias: str | None
+    number: int | None
+
+    def version(self) -> Version:
+        return self.versions.named(self.alias, self.number)
+
+
+def target(project: Project, reference: str) -> Target:
+    if not (parts := REFERENCE.fullmatch(reference)):
+        raise InputError(f"{reference!r} names no model. Write NAME, NAME@ALIAS or NAME/VERSION.")
+    number = int(parts["number"]) if parts["number"] else None
+    return Target(
+        Versions(Connection(project), parts["name"]), None if parts["number"] else parts["alias"] or CHAMPION, number
+    )
+
+
+class Answer(NamedTuple):
+    version: int
+    output: str | float
+    stopped: bool = True
+    prompt_tokens: int = 0
+    tokens: int = 0
+
+
+class Loaded:
+    def __init__(self, versions: Versions, version: Version) -> None:
+        if not version.contents:
+            raise InputError(
+                f"tuneloop did not register version {version.version} of {versions.name}, and cannot run it."
+            )
+        transformers_logging.disable_progress_bar()
+        transformers_logging.set_verbosity_error()
+        with versions.files(version, BUNDLE) as folder:
+            versions.require_whole(version, folder.parent / WEIGHTS)
+            model = mlflow.pyfunc.load_model(str(folder))
+        self.name, self.version, self.runtime = versions.name, version.version, model.unwrap_python_model().model
+        self.defaults = {spec.name: spec.default for spec in model.metadata.get_params_schema()}
+        self.writes = hasattr(self.runtime, "answer")
+
+    def show_drafts(self, show: Callable[[str], None]) -> None:
+        """Those of a diffusion model. Others have none."""
+        if hasattr(self.runtime, "watch"):
+            self.runtime.watch = lambda drafts: show(drafts[0])
+
+    def answer(self, inputs: Sequence[Any], params: Mapping[str, Any]) -> list[Answer]:
+        if extra := [key for key in params if key not in self.defaults]:
+            raise InputError(f"{self.name} has no use for {', '.join(extra)}. It takes {', '.join(self.defaults)}.")
+        try:
+            if not self.writes:
+                return [Answer(self.version, score) for score in self.runtime.predict(inputs, **params)]
+            made = self.runtime.answer(inputs, **self.defaults | dict(params))
+        except ValueError as error:
+            raise InputError(str(error)) from error
+        return [Answer(self.version, each.text, each.stopped, each.prompt_tokens, len(each.ids)) for each in made]

@@ -1,0 +1,54 @@
+"""Runs the service on a port."""
+
+import ipaddress
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import uvicorn
+
+from tuneloop.errors import InputError
+from tuneloop.serving.app import Limits, Service
+from tuneloop.serving.follower import Follower
+from tuneloop.serving.loaded import Target
+
+log = logging.getLogger(__name__)
+
+
+class Server(uvicorn.Server):
+    listener: socket.socket
+    url: str
+
+    def serve_forever(self) -> None:
+        """On SIGTERM or Ctrl-C it takes no more requests, and answers those that it has."""
+        self.run([self.listener])
+
+
+@contextmanager
+def server(
+    target: Target, host: str, port: int, api_key: str | None, limits: Limits, poll_seconds: float
+) -> Iterator[Server]:
+    with ExitStack() as stack:
+        # Bound before the model is loaded, so that a port in use is told of at once.
+        listener = stack.enter_context(socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET))
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            listener.bind((host, port))
+        except OSError as error:
+            raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Change --host or --port.") from error
+        address, port = listener.getsockname()[:2]
+        if not api_key and not ipaddress.ip_address(address).is_loopback:
+            log.warning("Anyone who can reach %s can use this model. Set TUNELOOP_API_KEY.", host)
+        follower = Follower(target, poll_seconds)
+        stack.callback(follower.stop)
+        service = Service(follower, limits, api_key)
+        stack.callback(service.batcher.stop)
+        # Longer than clients keep a connection idle, or one may send on a connection that is just being closed.
+        made = Server(
+            uvicorn.Config(service.app, log_level="warning", timeout_keep_alive=75, lifespan="off", ws="none")
+        )
+        made.listener, made.url = listener, f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        listener.listen()
+        log.info("Serving version %d of %s at %s.", follower.current.version, service.name, made.url)
+        yield made

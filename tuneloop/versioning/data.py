@@ -1,0 +1,79 @@
+"""A pipeline's data under `dvc add`: fetching a colleague's newer version, and keeping today's."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tuneloop.config.schema import Pipeline
+from tuneloop.errors import RunError, TransientError
+from tuneloop.project import Project
+from tuneloop.records import Record
+from tuneloop.versioning import graph
+from tuneloop.versioning.commit import holds_data, repository
+
+log = logging.getLogger(__name__)
+
+
+class Synced(Record):
+    hashes: dict[str, str] = {}
+    """Of each output, when it last agreed with its `.dvc` file. That tells which of the two has changed since."""
+
+
+def keep(project: Project, pipeline: Pipeline) -> None:
+    """Before training, since the files may have changed again by its end."""
+    with repository(project) as repo, _synced(project) as synced:
+        for stage in _stages(project, pipeline, repo):
+            [kept] = repo.commit(stage.addressing, force=True) if repo.status([stage.addressing]) else [stage]
+            synced |= {out.fs_path: out.hash_info.value for out in kept.outs}
+
+
+def pull(project: Project, pipeline: Pipeline) -> None:
+    """Files that were edited here are never overwritten."""
+    from dvc.exceptions import CheckoutError, DownloadError
+
+    with repository(project) as repo, _synced(project) as synced:
+        for stage in _stages(project, pipeline, repo) if repo.config["core"].get("remote") else ():
+            if stage.is_data_source and any(_is_behind(out, synced) for out in stage.outs):
+                log.info("Pulling %s.", name := stage.addressing.removesuffix(".dvc"))
+                try:
+                    repo.pull([stage.addressing])
+                except (CheckoutError, DownloadError) as error:
+                    raise TransientError(f"{name} could not be pulled. Has it been pushed? {error}") from error
+                synced |= {out.fs_path: out.hash_info.value for out in stage.outs}
+
+
+def _is_behind(out: Any, synced: dict[str, str]) -> bool:
+    if not out.exists:
+        return True
+    here, named = out.get_hash().value, out.hash_info.value
+    if here == named:
+        synced[out.fs_path] = named
+        return False
+    # With no record, what DVC's cache holds was here first.
+    before = synced.get(out.fs_path) or next(filter(out.cache.exists, (named, here)), None)
+    if before not in (here, named):
+        raise RunError(
+            f"{out} was changed both here and in {out.stage.addressing}. Keep yours with `dvc add {out}`, or take the "
+            "other with `dvc pull --force`."
+        )
+    return bool(before == here)
+
+
+@contextmanager
+def _synced(project: Project) -> Iterator[dict[str, str]]:
+    file = project.state / "synced.json"
+    record = Synced.read(file) if file.exists() else Synced()
+    try:
+        yield record.hashes
+    finally:
+        record.write(file)
+
+
+def _stages(project: Project, pipeline: Pipeline, repo: Any) -> Iterator[Any]:
+    paths = graph.data_paths(project, pipeline)
+    for stage in repo.index.stages:
+        outs = [Path(out.fs_path) for out in stage.outs]
+        if any(a.is_relative_to(b) or b.is_relative_to(a) for a in outs for b in paths) and holds_data(stage):
+            yield stage
