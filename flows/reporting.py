@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact
@@ -64,11 +64,11 @@ def announce(project: Project, result: Result) -> bool:
 
 def to_block(slug: str, message: Message) -> None:
     try:
-        block: Any = Block.load(slug)
+        block: object = Block.load(slug)
         if not isinstance(block, NotificationBlock):
             raise RunError("it is not a notification block.")
         with block.raise_on_failure():
-            block.notify(message.body, message.subject)
+            cast(Any, block).notify(message.body, message.subject)
     except RunError:
         raise
     except Exception as error:  # noqa: BLE001

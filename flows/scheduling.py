@@ -13,11 +13,12 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas import filters
 from prefect.client.schemas.actions import GlobalConcurrencyLimitUpdate
 from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy, StateType
-from prefect.deployments.runner import EntrypointType, RunnerDeployment
+from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectNotFound
 from prefect.schedules import Cron, Interval
 from prefect.settings import get_current_settings
 from prefect.states import Crashed
+from prefect.types.entrypoint import EntrypointType
 
 from tuneloop.config.operation import ScheduleParams, duration
 from tuneloop.errors import InputError, RunError
@@ -86,6 +87,7 @@ def _deployment(name: str, schedule: ScheduleParams, folder: str, pool: str | No
 
 def _apply(deployment: RunnerDeployment, schedule: ScheduleParams) -> UUID:
     identity = deployment.apply()
+    assert isinstance(identity, UUID)
     rhythm = f"at {schedule.cron!r} in {schedule.timezone}" if schedule.cron else f"every {duration(schedule.interval)}"
     log.info("%s is scheduled %s.", deployment.name, rhythm)
     return identity

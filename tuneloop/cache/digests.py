@@ -7,7 +7,6 @@ import sqlite3
 import time
 from collections.abc import Sequence
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 
 from pydantic_core import to_jsonable_python
@@ -59,9 +58,7 @@ class Checksums:
             return str(known[0])
         settled = time.time_ns() - stat.st_ctime_ns > SETTLED_NS
         with file.open("rb") as stream:
-            checksum = hashlib.file_digest(
-                stream, partial(hashlib.new, self.algorithm, usedforsecurity=False)
-            ).hexdigest()
+            checksum = hashlib.file_digest(stream, self.algorithm).hexdigest()
         if settled:
             memory.execute("REPLACE INTO files VALUES (?, ?, ?)", (*key, checksum))
         return checksum

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from tuneloop.evaluation.gate import Comparison
+from tuneloop.evaluation.comparison import Comparison
 from tuneloop.launch.events import Step, Validation
 from tuneloop.training.job import History
 

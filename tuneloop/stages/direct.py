@@ -32,4 +32,5 @@ def run_stages(run: PipelineRun, last: str = "register") -> tuple[list[Output], 
     # Imported late, since MLflow takes seconds to load and the earlier stages are often cached.
     from tuneloop.stages.register import register
 
-    return outputs, register(run, *outputs)
+    data, model, scores = outputs
+    return outputs, register(run, data, model, scores)
