@@ -29,7 +29,7 @@ class Run:
         self.connection, self.client = connection, connection.client
         self.id: str = run.info.run_id
         self.artifact_uri: str = run.info.artifact_uri
-        self.logged = {kind: self._steps(key) for kind, key in ((Step, "loss"), (Validation, "validation_loss"))}
+        self.logged = self._logged()
 
     @classmethod
     def by_id(cls, connection: Connection, run_id: str) -> Self:
@@ -68,6 +68,9 @@ class Run:
             self.logged[type(point)].add(point.step)
 
     def finish(self, summary: Summary) -> None:
+        # A batch whose answer was lost may have arrived all the same.
+        with self.connection.errors():
+            self.logged = self._logged()
         self.log(list(chain(summary.history.steps, summary.history.validations)))
         with self.connection.errors():
             self.client.set_tag(self.id, "trainable_parameters", summary.trainable_parameters)
@@ -80,8 +83,11 @@ class Run:
         with self.connection.errors():
             self.client.update_run(self.id, name=f"{model} version {version}")
 
-    def _steps(self, key: str) -> set[int]:
-        return {metric.step for metric in self.client.get_metric_history(self.id, key)}
+    def _logged(self) -> dict[type[Point], set[int]]:
+        keys: dict[type[Point], str] = {Step: "loss", Validation: "validation_loss"}
+        return {
+            kind: {each.step for each in self.client.get_metric_history(self.id, key)} for kind, key in keys.items()
+        }
 
 
 class LiveRun:

@@ -174,7 +174,7 @@ class Candidate:
         verdict = Verdict.read(file := self.run.artifacts / FILE)
         if version.rolled_back:
             verdict.verdict, verdict.reason = "rolled_back", version.rolled_back
-        elif verdict.verdict in ("held", "rolled_back") and version.verdict == "promoted" and version.reason:
+        elif verdict.verdict in ("held", "rolled_back") and CHAMPION in version.aliases and version.reason:
             verdict.verdict, verdict.reason = "promoted", version.reason
         verdict.write(file)
 
