@@ -192,6 +192,7 @@ def test_a_corpus_has_regression_rows_too(lab):
     lab.on_text("pretrain", streaming=True, regression="data/old.jsonl").write(
         "data/old.jsonl", [{"text": row["input"]} for row in tickets(3)]
     )
+    assert lab.prepare("data.test=null", "data.test_fraction=0.3").dropped["in_test"] == 3
     result = lab.run()
     assert (result.parts["the regression rows"].state, result.excluded) == ("holds", 0)
     assert len(json.loads((lab.artifacts / "data/stream.json").read_text())["held_out"]["test"]) == 19

@@ -63,7 +63,12 @@ VARIANTS = {
     "ppo-4bit": ("gpt2", [*PPO, "model.lora.r=4", "model.quantize=4bit"], ("fsdp-offload", "zero3-offload"), 2e-3),
     "dpo": ("llama", DPO, ("fsdp", "zero3"), 2e-3),
     "reward": ("llama", [*REWARD, "model.lora.r=4"], ("ddp", "fsdp", "zero3"), 1e-4),
-    "pretrain": ("llama", [*STREAM, "recipe=pretrain", "model.from_scratch=true"], ("ddp", *SHARDING), 1e-4),
+    "pretrain": (
+        "llama",
+        [*STREAM, "recipe=pretrain", "model.from_scratch=true", "train.lr_schedule=step"],
+        ("ddp", *SHARDING),
+        1e-4,
+    ),
     "diffusion": ("llama", [*STREAM, *DIFFUSION, "diffusion.loss_weight=cart[geo_p:0.3]"], ("ddp", *SHARDING), 1e-4),
     "diffusion-rows": ("bert", [*DIFFUSION, NO_DROPOUT], ("fsdp", "zero3"), 1e-4),
 }

@@ -77,21 +77,32 @@ class Corpus:
                 self._hold(origin, document)
                 if self.data.streaming and self.shelves[origin].is_full:
                     break
+        if self.data.streaming:
+            self._look_ahead()
+        else:
+            yield from self._blocks()
+
+    def _blocks(self) -> Iterator[Example]:
         counts, stream, carried = self.kept["train"], self._for_training(), list[int]()
-        while chunk := next_chunk(stream, 1) if self.data.streaming else next_chunk(stream):
-            counts.rows += len(chunk)
-            if self.data.streaming and counts.tokens >= self.blocking.length:
-                continue
+        while chunk := next_chunk(stream):
             rows = self.blocking.tokenize(self.prompter.tokenizer, chunk)
-            counts.tokens += sum(map(len, rows))
-            if not self.data.streaming:
-                self.trained_on += (document.key for document in chunk)
-                blocks, carried = self.blocking.cut(carried, rows)
-                yield from self._counted("train", blocks)
-        self._require_a_block()
+            counts.rows, counts.tokens = counts.rows + len(chunk), counts.tokens + sum(map(len, rows))
+            self.trained_on += (document.key for document in chunk)
+            blocks, carried = self.blocking.cut(carried, rows)
+            yield from self._counted("train", blocks)
+        self._require_a_block(counts.tokens)
         yield from self._counted("train", tail := self.blocking.tail(carried))
         self.tail_tokens = 0 if tail else len(carried)
-        counts.tokens *= not self.data.streaming
+
+    def _look_ahead(self) -> None:
+        wanted, tokens = [self.shelves[split] for split, share in self.held_out.shares._asdict().items() if share], 0
+        for document in self._for_training():
+            self.kept["train"].rows += 1
+            if tokens < self.blocking.length:
+                tokens += len(self.blocking.tokenize(self.prompter.tokenizer, [document])[0])
+            elif all(shelf.is_full for shelf in wanted):
+                break
+        self._require_a_block(tokens)
 
     def validation(self) -> list[Example]:
         return self._counted("validation", [ids for ids, _ in self.shelves["validation"].blocks(self.blocking.length)])
@@ -99,9 +110,11 @@ class Corpus:
     def test(self) -> list[Row]:
         rows = []
         for split in sorted(self.shelves.keys() - {"validation"}):
-            blocks, guards = list(self.shelves[split].blocks(self.blocking.length)), split == "regression"
-            self.kept[split].blocks = len(blocks)
-            rows += [Row({"text": self._text(ids)}, [], Example(ids, []), None, keys, guards) for ids, keys in blocks]
+            self.kept[split].blocks = len(blocks := list(self.shelves[split].blocks(self.blocking.length)))
+            rows += [
+                Row({"text": self._text(ids)}, [], Example(ids, []), documents=keys, regression=split == "regression")
+                for ids, keys in blocks
+            ]
         return sorted(rows, key=lambda row: row.key)
 
     def report(self) -> DataReport:
@@ -135,17 +148,13 @@ class Corpus:
         return documents(rows(), self.read[origin].columns["text"], self.dropped)
 
     def _for_training(self) -> Iterator[Document]:
-        wanted = [self.shelves[split] for split, share in self.held_out.shares._asdict().items() if share]
         for document in self._documents("train"):
             if (split := self.held_out.split_of(document.key)) == "train":
                 yield document
-            elif split in self.sources:
+            elif split in self.sources or document.key in self.held_out.test:
                 self.dropped[f"in_{split}"] += 1
             else:
                 self._hold(split, document)
-            has_a_block = self.kept["train"].tokens >= self.blocking.length
-            if self.data.streaming and has_a_block and all(shelf.is_full for shelf in wanted):
-                return
 
     def _hold(self, split: str, document: Document) -> None:
         if split == "validation" and self.held_out.split_of(document.key) == "test":
@@ -169,8 +178,8 @@ class Corpus:
         runs = groupby(ids, lambda token: token == self.blocking.eos)
         return "".join("\n\n" if ends else self.prompter.decode(list(run)) for ends, run in runs)
 
-    def _require_a_block(self) -> None:
-        if (tokens := self.kept["train"].tokens) < self.blocking.length:
+    def _require_a_block(self, tokens: int) -> None:
+        if tokens < self.blocking.length:
             held_out = sum(self.kept[split].rows for split in self.shelves)
             raise DataError(
                 f"{self.data.train}: the corpus is shorter than one block. It has {tokens:,} tokens to train on"

@@ -31,7 +31,7 @@ from tuneloop.training.job import MODEL, SUMMARY, Summary
 
 log = logging.getLogger(__name__)
 
-SERVING, PROFILED = "tuneloop.serving", "tuneloop.profile"
+SERVING = "tuneloop.serving"
 
 
 def register(
@@ -139,12 +139,8 @@ class Candidate:
         source = bundle.upload(tracked, self.model.path / MODEL, self.lineage, self.run.params.evaluate)
         with tracked.connection.errors():
             tracked.client.log_artifact(tracked.id, str(self.data.path / DATA / profile.FILE))
-        return source, {
-            **self.lineage.tags,
-            CONTENTS: self.model.digest(MODEL),
-            SERVING: self.serving,
-            PROFILED: profile.FILE,
-        }
+        tags = {CONTENTS: self.model.digest(MODEL), SERVING: self.serving, scrutiny.PROFILED: profile.FILE}
+        return source, self.lineage.tags | tags
 
     def _advance(self, version: Version, rival: Version | None, verdict: Verdict) -> bool:
         """Move the alias that the verdict calls for. False if the champion is no longer the one that was beaten."""
@@ -152,21 +148,14 @@ class Candidate:
         if version.tags.get(SERVING) != self.serving:
             self.versions.tag(version, self._upload(Run.by_id(self.versions.connection, version.run_id))[1])
         with turn(self.versions):
-            champion = self.versions.champion()
-            if (champion and champion.version) != (rival and rival.version) or self.versions.named(
-                None, version.version
-            ).rolled_back:
+            champion, now = self.versions.champion(), self.versions.named(None, version.version)
+            if (champion and champion.version) != (rival and rival.version) or now.rolled_back:
                 return False
             if verdict.verdict == "held":
                 self.versions.point(CHALLENGER, version)
             else:
-                champions.crown(
-                    self.versions,
-                    version,
-                    {name: verdict.metrics[name] for name in self.directions if name in verdict.metrics},
-                    "gate",
-                    verdict.reason,
-                )
+                metrics = {name: value for name, value in verdict.metrics.items() if name in self.directions}
+                champions.crown(self.versions, version, metrics, "gate", verdict.reason)
         return True
 
     def _bring_up_to_date(self, version: Version) -> None:
@@ -219,9 +208,7 @@ class Candidate:
             baseline=read_metrics(rival_scores.path),
             gate=run.params.gate,
             tries=tries,
-            drift=scrutiny.drift(data, run.params.data.streaming, versions, rival)
-            if rival and PROFILED in rival.tags
-            else None,
+            drift=rival and scrutiny.drift(data, run.params.data.streaming, versions, rival),
         )
         pairs = [pair for pair in pair_up(ours, theirs, decision.metric) if not pair[0].regression]
         page = render(verdict, pairs, self.summary, report.DataReport.read(data / report.FILE), self.lineage)

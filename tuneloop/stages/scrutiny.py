@@ -15,7 +15,7 @@ from tuneloop.evaluation.statistics import ALPHA
 from tuneloop.registry.versions import OVERRULED, PROMOTED_WITH, WEIGHTS, Version, Versions
 from tuneloop.stages.warm import SETTING
 
-TESTED = "tuneloop.tested."
+TESTED, PROFILED = "tuneloop.tested.", "tuneloop.profile"
 SAMPLE = 32
 """Keys are hashes, so the lowest few of a test set are a fair sample of it."""
 
@@ -74,7 +74,9 @@ def new_rows(data: Path, versions: Versions, version: Version) -> int:
         return len(set(trained_on.read_keys(data)).difference(trained_on.read_keys(file.parent)))
 
 
-def drift(data: Path, streamed: bool, versions: Versions, champion: Version) -> Drift:
+def drift(data: Path, streamed: bool, versions: Versions, champion: Version) -> Drift | None:
+    if PROFILED not in champion.tags:
+        return None
     with versions.files(champion, profile.FILE) as file:
         then = Profile.read(file)
     return profile.drift(

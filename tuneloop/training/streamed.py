@@ -22,6 +22,8 @@ from tuneloop.training.feeds import Feed
 from tuneloop.training.job import TrainJob
 from tuneloop.training.schedule import Schedule
 
+MEETING_SECONDS = 10
+
 
 class Length(Record):
     blocks: int
@@ -36,7 +38,7 @@ class Streamed(Feed):
             job.workplace.mkdir(parents=True, exist_ok=True)
             self.stream = Stream(source, plan, load_tokenizer(job.base), job.train.seed, job.workplace, world.beat)
         needs_epochs = not job.train.steps or job.train.lr_schedule == "step" or job.train.export_each_epoch
-        self.schedule = Schedule(job.train, world.from_leader(self._length) if needs_epochs else sys.maxsize)
+        self.schedule = Schedule(job.train, self._await_length() if needs_epochs else sys.maxsize)
 
     def batch(self, step: int) -> list[Example]:
         size = self.job.train.batch_size
@@ -65,6 +67,13 @@ class Streamed(Feed):
             passes = f", in each of up to {state.position.epoch + 1} passes" * bool(state.position.epoch)
             text = f"The stream gave {state.first_pass.documents:,} documents{passes}; passed over: {dropped}."
             self.world.emit(Notice(text=text))
+
+    def _await_length(self) -> int:
+        """The ranks keep meeting meanwhile, as the count may outlast the timeout of a single wait."""
+        counting = [self.reader.submit(self._length)] if self.world.leads else []
+        while self.world.sum(len(wait(counting, MEETING_SECONDS).not_done))[0]:
+            pass
+        return self.world.from_leader(lambda: counting[0].result())
 
     def _length(self) -> int:
         if not (file := self.job.workplace / "length.json").exists():
