@@ -1,6 +1,7 @@
 """A backend that runs the real workers in the test's own process, which saves starting Python and torch again."""
 
 import os
+import re
 import sys
 import traceback
 from unittest import mock
@@ -30,7 +31,7 @@ class InlineBackend(Backend):
             self.folder.record(describe(error, 0))
             self.status = 1
         # A user's module would have gone with the worker's process.
-        project = str(self.folder.path).partition("/.tuneloop/")[0]
+        project = re.split(r"/\.tuneloop/|/work/attempt-", str(self.folder.path))[0]
         for name in sys.modules.keys() - loaded:
             if str(vars(sys.modules[name]).get("__file__")).startswith(project):
                 del sys.modules[name]
