@@ -2,6 +2,8 @@
 
 import functools
 import resource
+import signal
+import sys
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.support.lab import tickets
 from tuneloop.errors import RunError, TransientError
+from tuneloop.launch.stopping import StopRequest
 from tuneloop.recipes.objectives.causal import CausalObjective
 from tuneloop.training import worker
 from tuneloop.training.export import weights_sha256
@@ -26,7 +29,7 @@ def before_step(monkeypatch):
 
     monkeypatch.setattr(Loop, "step", stepping)
     yield actions
-    worker.stop.clear()
+    worker.stop.made = False
 
 
 def checkpoints(lab):
@@ -81,10 +84,10 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(lab, before_step, strategy
 def test_a_stop_saves_at_once_and_a_damaged_checkpoint_is_passed_over(lab, before_step):
     lab.use("gpt2").set(train={"validation_steps": 99})
     for step in (2, 4):
-        before_step[step] = worker.stop.set
+        before_step[step] = worker.stop.make
         with pytest.raises(TransientError, match=f"saved a checkpoint after step {step}"):
             lab.train()
-        worker.stop.clear()
+        worker.stop.made = False
     [state] = lab.project.workplace("tiny").glob("train-*/checkpoints/*4/state.pt")
     state.write_bytes(state.read_bytes()[:1000])
     resumed = lab.train()
@@ -101,6 +104,25 @@ def test_a_stop_saves_at_once_and_a_damaged_checkpoint_is_passed_over(lab, befor
         6,
     ]
     assert resumed.weights_sha256 == lab.train(force=True).weights_sha256
+
+
+def test_a_second_signal_may_come_at_any_point_in_the_handling_of_the_first():
+    request, earlier, interrupted = StopRequest(), signal.getsignal(signal.SIGTERM), set()
+
+    def interrupt(frame, event, argument):
+        assert frame.f_globals["__name__"] != "threading", "the handler takes a lock"
+        interrupted.add(frame.f_code.co_name)
+        signal.raise_signal(signal.SIGTERM)
+        return interrupt
+
+    request.listen(signal.SIGTERM)
+    sys.settrace(interrupt)
+    try:
+        signal.raise_signal(signal.SIGTERM)
+    finally:
+        sys.settrace(None)
+        signal.signal(signal.SIGTERM, earlier)
+    assert (request.made, interrupted) == (True, {"make"})
 
 
 def test_the_best_and_the_last_few_are_kept(lab):

@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from itertools import chain
 from statistics import fmean
-from threading import Event
 
 import torch
 
@@ -14,6 +13,7 @@ from tuneloop.data.example import Example
 from tuneloop.data.token_files import Examples
 from tuneloop.errors import ParamsError, RunError, TransientError
 from tuneloop.launch.events import Notice, Step, Validation
+from tuneloop.launch.stopping import StopRequest
 from tuneloop.recipes.objectives.base import Objective
 from tuneloop.training.checkpoints import Checkpoints
 from tuneloop.training.export import export_epoch
@@ -25,7 +25,7 @@ from tuneloop.training.strategies.base import Strategy
 
 class Loop:
     def __init__(
-        self, objective: Objective, strategy: Strategy, feed: Feed, checkpoints: Checkpoints, stop: Event
+        self, objective: Objective, strategy: Strategy, feed: Feed, checkpoints: Checkpoints, stop: StopRequest
     ) -> None:
         self.objective, self.strategy, self.checkpoints, self.stop = objective, strategy, checkpoints, stop
         self.job, self.world, self.params = strategy.job, strategy.world, strategy.job.train
@@ -113,7 +113,7 @@ class Loop:
     def save_if_due(self, history: History) -> None:
         # Clocks and signals differ between ranks, so they vote.
         late = time.monotonic() - self.saved_at > self.params.checkpoint_minutes * 60
-        overdue, stopping = self.world.sum(late, self.stop.is_set())
+        overdue, stopping = self.world.sum(late, self.stop.made)
         is_best = history.best is not None and history.best.step == history.step
         periodic = self.schedule.is_due(history.step, self.params.checkpoint_steps)
         if overdue or stopping or is_best or periodic or self.finished(history):

@@ -3,12 +3,12 @@
 import os
 import signal
 from pkgutil import resolve_name
-from threading import Event
 
 import torch
 
 from tuneloop.errors import ParamsError
 from tuneloop.launch.events import Notice
+from tuneloop.launch.stopping import StopRequest
 from tuneloop.launch.world import World, serve
 from tuneloop.libraries import versions
 from tuneloop.recipes.objectives.base import Objective, Setting
@@ -21,7 +21,7 @@ from tuneloop.training.loop import Loop
 from tuneloop.training.strategies import STRATEGIES
 from tuneloop.training.strategies.base import Strategy, trainable
 
-stop = Event()
+stop = StopRequest()
 
 
 def train(job: TrainJob, world: World) -> None:
@@ -93,5 +93,6 @@ def _launched(strategy: Strategy, first_step: int) -> Launched:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    # It comes twice: from whoever ends the job, and from the launcher.
+    stop.listen(signal.SIGTERM)
     serve(TrainJob, train)
