@@ -77,6 +77,7 @@ def _train_and_judge(run: PipelineRun, data: Output) -> tuple[Result, bool]:
     scores = stages.evaluate(run, data, model)
     result = stages.register(run, data, model, scores)
     is_news = announce(run.project, result)
-    if records:
-        stages.record_in_dvc(run)
+    stages.publish(run)
+    if records and stages.record_in_dvc(run) and run.params.push:
+        stages.push(run)
     return result, is_news

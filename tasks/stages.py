@@ -13,6 +13,7 @@ from tuneloop.outbox import Outbox
 from tuneloop.project import Project
 from tuneloop.stages import evaluate as evaluating
 from tuneloop.stages import prepare as preparing
+from tuneloop.stages import publish as publishing
 from tuneloop.stages import register as registering
 from tuneloop.stages import train as training
 from tuneloop.stages import upstream, waiting
@@ -68,18 +69,30 @@ def register(run: PipelineRun, data: Output, model: Output, scores: Output) -> R
 
 
 @task(**RETRIED, **UNCACHED)
-def record_in_dvc(run: PipelineRun) -> None:
+def publish(run: PipelineRun) -> None:
+    publishing.publish(run)
+
+
+@task(**RETRIED, **UNCACHED)
+def push(run: PipelineRun) -> None:
+    dvc_data.push(run.project, run.name, run.params)
+
+
+@task(**RETRIED, **UNCACHED)
+def record_in_dvc(run: PipelineRun) -> bool:
+    """Says whether it did."""
     if not run.is_current():
         log.warning("Params or data changed during this run, so dvc.lock is left as it was.")
-        return
+        return False
     try:
         if dvc_file.sync(run.project):
             log.info("dvc.yaml now follows params.yaml.")
     except ParamsError as error:
         log.warning("dvc.lock is left as it was, until this is mended: %s", error)
-        return
+        return False
     if commit.commit(run.project, run.name):
         dvc_data.keep(run.project, run.params)
+    return True
 
 
 @task(**RETRIED, cache_key_fn=lambda _, given: given["work"].fingerprint, persist_result=True, result_serializer="json")

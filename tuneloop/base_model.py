@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel
 
@@ -11,6 +11,7 @@ from tuneloop.cache.digests import Checksums, digest
 from tuneloop.config.schema import ModelParams
 from tuneloop.data import SPEC
 from tuneloop.errors import ParamsError, suggest
+from tuneloop.files import Move, files_in
 from tuneloop.project import Project
 
 
@@ -31,6 +32,10 @@ class Pretrained(BaseModel):
     @property
     def options(self) -> dict[str, Any]:
         return {"revision": self.commit, "trust_remote_code": self.trust_remote_code}
+
+    def moved(self, move: Move) -> Self:
+        """One from the Hub is downloaded wherever it is needed."""
+        return self if self.commit else self.model_copy(update={"location": str(move(Path(self.location), None))})
 
 
 class Base(Pretrained):
@@ -90,7 +95,7 @@ def resolve(project: Project, params: ModelParams, named_by: str = "model.name",
             raise ParamsError(f"{named_by}: {folder} has no config.json. Name a `save_pretrained` folder.")
         if params.revision:
             raise ParamsError(f"{section}.revision applies to Hub models, and {params.name} is not one.")
-        files = sorted(file for file in folder.iterdir() if file.is_file() and file.name[0] != ".")
+        files = files_in(folder)
         checksums = Checksums(project.state).of(files)
         revision = digest(dict(zip((file.name for file in files), checksums, strict=True)))
     else:

@@ -42,6 +42,10 @@ class TransientError(RunError):
     """Work failed for a reason that may pass, such as a killed worker or a dropped connection."""
 
 
+class Stopped(TransientError):
+    """Workers were asked to stop, and have saved a checkpoint."""
+
+
 class OutOfMemory(RunError):
     """A worker ran out of memory. Stages answer this themselves, with smaller micro-batches."""
 

@@ -2,13 +2,34 @@
 
 import contextlib
 import fcntl
+import hashlib
 import os
 import shutil
 import sys
 import uuid
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 FICLONE = 0x40049409
+Move = Callable[[Path, Sequence[Path] | None], Path]
+"""Takes a folder and some files under it, or None for those in it, and gives the folder's place on another machine."""
+
+
+class Tail:
+    """A file that another process is appending to, or has yet to create."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.read = path, 0
+
+    def lines(self) -> list[bytes]:
+        """The whole ones that have arrived since the last call."""
+        if not self.path.exists():
+            return []
+        with self.path.open("rb") as file:
+            file.seek(self.read)
+            lines = [line for line in file.readlines() if line.endswith(b"\n")]
+        self.read += sum(map(len, lines))
+        return lines
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -27,6 +48,16 @@ def files_under(path: Path) -> list[Path]:
         return [path]
     found = (Path(top, name) for top, _, names in os.walk(path, followlinks=True) for name in names)
     return sorted(file for file in found if file.is_file())
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Those that are not hidden, nor in a subfolder."""
+    return sorted(file for file in folder.iterdir() if file.is_file() and file.name[0] != ".")
+
+
+def sha256_of(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def remove(path: Path) -> None:

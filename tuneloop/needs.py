@@ -34,18 +34,19 @@ def by_feature() -> dict[str, list[Need]]:
         "deepspeed": [deepspeed],
         "deepspeed offload": [deepspeed, compiler, program("ninja", deepspeed.mend)],
         "quantize": [package("bitsandbytes", "quantize")],
+        "slurm": [program("sbatch", "Run tuneloop on one of the cluster's login nodes.")],
         "tensorboard": [package("tensorboard", "tensorboard")],
         "wandb": [package("wandb", "wandb")],
     }
 
 
 def unmet(params: Pipeline) -> Iterator[str]:
-    train = params.train
-    used = {train.strategy, params.launch.launcher, *train.report_to}
-    if train.strategy == "deepspeed" and train.deepspeed.offload:
-        used.add("deepspeed offload")
-    if params.model.quantize:
-        used.add("quantize")
+    train, launch = params.train, params.launch
+    workers = {train.strategy, launch.launcher, *["quantize"] * bool(params.model.quantize)}
+    # Slurm's nodes run this same Python, though with a compiler of their own. SageMaker's run an image.
+    if launch.backend != "slurm" and train.strategy == "deepspeed" and train.deepspeed.offload:
+        workers.add("deepspeed offload")
+    used = {launch.backend, *train.report_to, *(workers if launch.backend != "sagemaker" else ())}
     missing = {need: feature for feature, needs in by_feature().items() if feature in used for need in needs}
     return (f"{feature} needs {need.what}. {need.mend}" for need, feature in missing.items() if not need.met)
 

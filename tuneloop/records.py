@@ -17,7 +17,11 @@ class Record(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        fields = json.loads(path.read_bytes())
+        return cls.parse(path.read_bytes(), str(path))
+
+    @classmethod
+    def parse(cls, content: bytes, path: str) -> Self:
+        fields = json.loads(content)
         if (
             isinstance(fields, dict)
             and isinstance(fields.get("format"), int)
@@ -27,4 +31,7 @@ class Record(BaseModel):
         return cls.model_validate(fields)
 
     def write(self, path: Path) -> None:
-        write_atomically(path, self.model_dump_json(indent=2) + "\n")
+        write_atomically(path, self.as_text())
+
+    def as_text(self) -> str:
+        return self.model_dump_json(indent=2) + "\n"

@@ -31,6 +31,8 @@ def with_weights(model: Pretrained, encoder_decoder: bool, folder: Path) -> Pret
             )
         _require_sound(network)
         remove(draft)
+        # transformers leaves that to rank 0, but machines that share no disk each need a copy.
+        network.should_save_on_this_rank = lambda _: True
         network.save_pretrained(draft)
         load_tokenizer(model).save_pretrained(draft)
         flush(draft)

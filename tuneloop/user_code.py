@@ -7,12 +7,13 @@ import symtable
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel
 
 from tuneloop.cache.digests import digest
 from tuneloop.errors import ParamsError, suggest
+from tuneloop.files import Move
 
 
 class UserFunction(BaseModel):
@@ -35,6 +36,10 @@ class UserFunction(BaseModel):
     @property
     def identity(self) -> tuple[str, str]:
         return self.path, self.source
+
+    def moved(self, move: Move) -> Self:
+        root = move(self.root, self.files)
+        return self.model_copy(update={"root": root, "files": [root / f.relative_to(self.root) for f in self.files]})
 
     def load(self) -> Any:
         module_name, _, name = self.path.partition(":")

@@ -15,6 +15,7 @@ RUNTIME = "tuneloop.runtime"
 PLUMBING = tuple(
     f"tuneloop.{name}."
     for name in (
+        "aws",
         "cache",
         "config",
         "console",

@@ -4,9 +4,9 @@ An output is a folder with a manifest of checksums. It appears by one rename, an
 whole. `artifacts/NAME/` holds a copy of each stage's current output, for people and for DVC.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tuneloop.cache.digests import Checksums, digest
@@ -23,6 +23,8 @@ class Manifest(Record):
     stage: str
     fingerprint: str
     files: dict[str, str]
+    inputs: dict[str, str] = {}
+    """A short hash of each part of the fingerprint, which tells later what has changed."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,17 @@ class Work:
     entries: tuple[str, ...]
     build: Callable[[Path], None]
     published_in: Path | None = None
+    inputs: Mapping[str, object] = field(default_factory=dict)
+    """What the fingerprint is the hash of, under names that mean something to a user."""
+
+    @property
+    def marks(self) -> dict[str, str]:
+        return {name: digest(value)[:8] for name, value in self.inputs.items()}
+
+
+def keyed(section: str, values: Mapping[str, object]) -> dict[str, object]:
+    """Params as inputs of a `Work`."""
+    return {f"{section}.{key}": value for key, value in values.items()}
 
 
 @dataclass(frozen=True)
@@ -68,6 +81,25 @@ class Store:
         with self._lock(work):
             return self._find(work) is not None
 
+    def peek(self, work: Work) -> Output | None:
+        """A whole output of `work`, wherever it is. It changes nothing, and waits for no other run."""
+        for folder in filter(None, (work.published_in, self._path(work))):
+            if manifest := self._whole(folder, work):
+                return Output(folder, manifest)
+        return None
+
+    def changes(self, work: Work) -> list[str] | None:
+        """The inputs in which `work` differs from the output that is published. None if there is none."""
+        if not (last := work.published_in and self._manifest(work.published_in, work)):
+            return None
+        return [name for name in work.marks | last.inputs if work.marks.get(name) != last.inputs.get(name)]
+
+    def build_in(self, work: Work, folder: Path) -> Output:
+        folder.mkdir(exist_ok=True)
+        work.build(folder)
+        (manifest := self._describe(folder, work)).write(folder / manifest_name(work.stage))
+        return Output(folder, manifest, ran=True)
+
     def digest(self, folder: Path, entry: str) -> str:
         """What `Output.digest` would give for a copy of an entry that is kept elsewhere."""
         return digest(self._checksums(folder, [entry]))
@@ -85,9 +117,7 @@ class Store:
     def _build(self, work: Work) -> Output:
         draft = self._draft(work)
         try:
-            work.build(draft)
-            manifest = self._describe(draft, work)
-            manifest.write(draft / manifest_name(work.stage))
+            manifest = self.build_in(work, draft).manifest
             return Output(self._commit(draft, work), manifest, ran=True)
         finally:
             remove(draft)
@@ -109,7 +139,8 @@ class Store:
         return draft.rename(self._path(work))
 
     def _describe(self, folder: Path, work: Work) -> Manifest:
-        return Manifest(stage=work.stage, fingerprint=work.fingerprint, files=self._checksums(folder, work.entries))
+        files = self._checksums(folder, work.entries)
+        return Manifest(stage=work.stage, fingerprint=work.fingerprint, files=files, inputs=work.marks)
 
     def _checksums(self, folder: Path, entries: Iterable[str]) -> dict[str, str]:
         files = [file for entry in entries for file in files_under(folder / entry)]
@@ -117,12 +148,16 @@ class Store:
         return dict(zip(names, self.checksums.of(files), strict=True))
 
     def _whole(self, folder: Path, work: Work) -> Manifest | None:
+        manifest = self._manifest(folder, work)
+        whole = manifest and manifest.fingerprint == work.fingerprint and manifest == self._describe(folder, work)
+        return manifest if whole else None
+
+    @staticmethod
+    def _manifest(folder: Path, work: Work) -> Manifest | None:
         try:
-            manifest = Manifest.read(folder / manifest_name(work.stage))
+            return Manifest.read(folder / manifest_name(work.stage))
         except (FileNotFoundError, ValueError):
             return None
-        whole = manifest.fingerprint == work.fingerprint and manifest == self._describe(folder, work)
-        return manifest if whole else None
 
     @staticmethod
     def _copy(work: Work, source: Path, target: Path) -> None:

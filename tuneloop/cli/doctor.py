@@ -24,7 +24,7 @@ def doctor(name: str | None, overrides: tuple[str, ...], as_json: bool) -> None:
     if fit := found.pipeline:
         lines[""] = f"\n{fit.name}, in {fit.precision}, for each device, with every example at its longest:"
         lines |= {part: size(amount) for part, amount in fit.memory.model_dump().items()}
-        lines["available"] = size(fit.available)
+        lines["available"] = size(fit.available) if fit.available else "not known here"
     if as_json:
         print_json(found)
     else:

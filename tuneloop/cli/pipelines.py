@@ -21,6 +21,7 @@ NOT_PROMOTED = 3
 @click.option("--force", is_flag=True, help="Do the work again, even where it is cached.")
 @click.option("--promote/--no-promote", default=True, help="With --no-promote, no alias moves.")
 @click.option("--require-promotion", is_flag=True, help="Exit with 3 unless every model passes its gate.")
+@click.option("--dry-run", is_flag=True, help="Only show which stages would run, why, and with what command.")
 @json_option
 def run(
     names: tuple[str, ...],
@@ -28,6 +29,7 @@ def run(
     force: bool,
     promote: bool,
     require_promotion: bool,
+    dry_run: bool,
     as_json: bool,
 ) -> None:
     """Retrain pipelines, by default all, doing only the work that is not done."""
@@ -39,6 +41,13 @@ def run(
     selected = chains.in_order(params, names or params.names, overrides)
     for name in selected:
         params.pipeline(name, overrides)
+    if dry_run:
+        from tuneloop.cli.tables import show_plans
+        from tuneloop.stages.rehearsal import rehearse
+
+        plans = rehearse(project, selected, overrides, force, promote)
+        print_json(plans) if as_json else show_plans(plans)
+        return
 
     end_in_order_on_sigterm()
     os.environ.setdefault("PREFECT_HOME", str(project.state / "prefect"))
@@ -103,6 +112,7 @@ def stage(stage: str, name: str, as_json: bool) -> None:
     project = Project.find()
     if "DVC_STAGE" in os.environ:
         dvc_file.check(project)
+    end_in_order_on_sigterm()
     outputs, result = run_until(project, name, stage)
     if result:
         from tuneloop.cli.tables import show_result

@@ -6,7 +6,7 @@ import click
 
 from tuneloop.cli.output import end_in_order_on_sigterm, json_option, overrides_option, print_json, say
 from tuneloop.console import inert
-from tuneloop.errors import InputError, suggest
+from tuneloop.errors import InputError, RunError, suggest
 from tuneloop.project import Project
 
 if TYPE_CHECKING:
@@ -57,7 +57,9 @@ def promote(name: str, version: int, reason: str, as_json: bool) -> None:
     """Make VERSION the champion, whatever the gate said."""
     from tuneloop.registry import champions
 
-    _tell(name, version, champions.promote(_versions(name), version, reason), as_json)
+    move = champions.promote(versions := _versions(name), version, reason)
+    _publish(versions, version)
+    _tell(name, version, move, as_json)
 
 
 @click.command()
@@ -68,7 +70,8 @@ def rollback(name: str, reason: str, as_json: bool) -> None:
     """Go back to the earlier champion. No run promotes the present one again."""
     from tuneloop.registry import champions
 
-    move = champions.rollback(_versions(name), reason)
+    move = champions.rollback(versions := _versions(name), reason)
+    _publish(versions, move.version)
     _tell(name, move.version, move, as_json)
 
 
@@ -84,6 +87,7 @@ def compare(name: str, a: int, b: int, overrides: tuple[str, ...], as_json: bool
     from tuneloop.stages import compare as comparing
     from tuneloop.stages.run import PipelineRun
 
+    end_in_order_on_sigterm()
     project, versions = Project.find(), _versions(name)
     first, second = versions.named(None, a), versions.named(None, b)
     with project.working():
@@ -124,6 +128,20 @@ def _versions(name: str) -> "Versions":
     if not NAME.fullmatch(name):
         raise InputError(f"{name!r}: {NAME_RULE}")
     return Versions(Connection(Project.for_registry()), name)
+
+
+def _publish(versions: "Versions", champion: int) -> None:
+    """To where the last run published, since this machine may have no params, or broken ones."""
+    from tuneloop.registry import publishing
+
+    try:
+        if url := publishing.place_of(versions):
+            publishing.publish(versions, url)
+    except RunError as error:
+        raise RunError(
+            f"Version {champion} is the champion in MLflow, but S3 still points to the one before. {error}\n"
+            f"Mend that, and run `tuneloop promote {versions.name} {champion}`."
+        ) from error
 
 
 def _tell(name: str, champion: int, move: "Move | None", as_json: bool) -> None:

@@ -1,14 +1,14 @@
 """Results, laid out for people."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich import box
 from rich.table import Table
 
-from tuneloop.cli.output import stdout
+from tuneloop.cli.output import say, stdout
 from tuneloop.console import inert, stderr
 from tuneloop.registry.verdict import REPORT
 from tuneloop.stages.result import Result
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tuneloop.registry.champions import Move
     from tuneloop.registry.versions import Version
     from tuneloop.stages.compare import Duel
+    from tuneloop.stages.rehearsal import Plan
 
 STYLES = {"promoted": "bold green", "rejected": "bold red"}
 
@@ -92,3 +93,13 @@ def show_versions(name: str, versions: Sequence["Version"], moves: Sequence["Mov
             inert(f"{move.when.astimezone():%Y-%m-%d %H:%M}  version {move.version} {how} by {move.who}{why}"),
             soft_wrap=True,
         )
+
+
+def show_plans(pipelines: Mapping[str, Mapping[str, "Plan"]]) -> None:
+    for name, plans in pipelines.items():
+        say(name, "bold")
+        for stage, plan in plans.items():
+            say(inert(f"  {stage:<9} {plan.action:<9} {plan.reason}"))
+        for stage, plan in plans.items():
+            if plan.launch:
+                say(inert(f"\n# {name}: {stage}\n{plan.launch.rstrip()}\n"))

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from tuneloop.config import checks, yaml
 from tuneloop.config.foreign.findings import Findings
 from tuneloop.config.foreign.merge import merge
+from tuneloop.config.launch import CREDENTIAL
 from tuneloop.config.problems import Problem, explain
 from tuneloop.config.schema import Pipeline
 from tuneloop.config.sections import writable
@@ -76,7 +77,7 @@ class Params:
         if name not in self.written:
             raise ParamsError(f"params.yaml has no pipeline {name!r}. {suggest(name, self.names)}")
         written = copy.deepcopy(self.written[name])
-        return written, {_override(written, override): f"-S {override}" for override in overrides}
+        return written, {_override(written, override): _shown(override) for override in overrides}
 
     def _describe(self, name: str, problem: Problem, origins: dict[tuple[str, ...], str]) -> str:
         keys = ("pipelines", name, *problem.keys)
@@ -88,6 +89,11 @@ class Params:
 
     def _place(self, keys: Sequence[object]) -> str:
         return f"params.yaml:{yaml.line_of(self.text, keys)}"
+
+
+def _shown(override: str) -> str:
+    """A value that may hold a credential is not repeated in the error that refuses it."""
+    return f"-S {override.partition('=')[0]}" if re.search(f"{CREDENTIAL}|://.*@", override) else f"-S {override}"
 
 
 def _override(pipeline: Any, override: str) -> tuple[str, ...]:

@@ -43,8 +43,9 @@ def explain(error: ValidationError) -> Iterator[Problem]:
 def _nearest_key(keys: Sequence[Any]) -> str:
     *section, key = keys
     # A recipe's own section is offered last, as several have a key of one name.
-    for name in sorted(Pipeline.model_fields, key=RECIPE_SECTIONS.__contains__):
-        if key in _fields([name]):
+    inner = [f"launch.{name}" for name in ("slurm", "sagemaker") if section == ["launch"]]
+    for name in [*sorted(Pipeline.model_fields, key=RECIPE_SECTIONS.__contains__), *inner]:
+        if key in _fields(name.split(".")):
             return f"Did you mean '{name}.{key}'?"
     return suggest(key, _fields(section))
 

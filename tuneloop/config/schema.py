@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from tuneloop.config.launch import LaunchParams, S3Folder
 from tuneloop.config.operation import NotifyParams, ScheduleParams
 from tuneloop.config.section import ONE_IS_A_LIST, Count, Positive, Section, Share, Text
 
@@ -193,29 +194,6 @@ class TrainParams(Section):
         return self
 
 
-class LaunchParams(Section):
-    backend: Text = Field("local", description="where the workers start")
-    launcher: Text = Field("torchrun", description="torchrun, deepspeed or accelerate")
-    processes: Count = Field(1, description="workers on each machine; one for each GPU")
-    nodes: Count = Field(1, description="machines; the others run `tuneloop join`")
-    rendezvous: Text | None = Field(None, description="this machine's host:port, as the others reach it")
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
-    micro_batch_size: Count = Field(8, description="most examples that a worker holds at once")
-    threads: Count | None = Field(None, description="CPU threads for each worker; default: an equal share")
-    devices_per_model: Count = Field(1, description="GPUs that one copy of the model spans in evaluation")
-    hang_minutes: Positive = Field(30, description="workers that are silent this long are restarted")
-
-    @model_validator(mode="after")
-    def _can_meet(self) -> Self:
-        if (self.nodes > 1 or self.rendezvous) and not re.fullmatch(r"[\w.:-]+:\d{1,5}", self.rendezvous or ""):
-            raise ValueError("several nodes need a rendezvous of the form host:port, such as 10.0.0.1:29500")
-        return self
-
-    @property
-    def world_size(self) -> int:
-        return self.nodes * self.processes
-
-
 class RewardParams(Section):
     model: Text | None = Field(None, description="a classifier or a reward model, named as model.name is")
     label: Text | None = Field(None, description="the classifier's label whose logit is the reward")
@@ -356,7 +334,9 @@ class Pipeline(Section):
     launch: LaunchParams = LaunchParams()
     evaluate: EvaluateParams = EvaluateParams()
     gate: GateParams = GateParams()
-    # These shape no model, and a webhook's address is a secret, so neither is in any record.
+    # These shape no model, and a webhook's address is a secret, so none is in any record.
+    publish: S3Folder | None = Field(None, exclude=True, description="an s3:// folder for each promoted model")
+    push: bool = Field(True, exclude=True, description="send data and outputs to DVC's default remote, if it has one")
     schedule: ScheduleParams | None = Field(None, exclude=True)
     notify: NotifyParams = Field(NotifyParams(), exclude=True)
 

@@ -1,16 +1,15 @@
-"""Objects in S3, or in any store that speaks its protocol. Credentials and endpoint are boto3's own settings."""
+"""Data in S3."""
 
 import glob
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import IO, Any, Literal
 
+from tuneloop.aws import NO_CREDENTIALS, SCHEME, bucket_and_key, holds_credentials
+from tuneloop.aws.connection import asking, client, tolerating
 from tuneloop.data.remote import open_ranged
-from tuneloop.errors import DataError, TransientError
-
-SCHEME = "s3://"
+from tuneloop.errors import DataError
 
 
 @dataclass(frozen=True)
@@ -25,21 +24,22 @@ class S3Object:
         return f"{SCHEME}{self.bucket}/{self.key}"
 
     def open(self, mode: Literal["rb"]) -> IO[bytes]:
-        client = _client(self.name)
+        s3 = _client(self.name)
 
         def fetch(start: int, end: int) -> bytes:
-            with _asking(self.name):
+            with _asking(self.name), tolerating("PreconditionFailed", "NoSuchKey"):
                 wanted = {"Range": f"bytes={start}-{end - 1}", "IfMatch": self.etag}
-                return bytes(client.get_object(Bucket=self.bucket, Key=self.key, **wanted)["Body"].read())
+                return bytes(s3.get_object(Bucket=self.bucket, Key=self.key, **wanted)["Body"].read())
+            raise DataError(f"{self.name} changed while it was in use. Run again to train on the new data.")
 
         return open_ranged(self.name, self.size, fetch)
 
 
 def objects(url: str) -> list[S3Object]:
     """What a key, a folder or a glob names, less hidden files. In a glob, `*` also matches a slash."""
-    bucket, _, pattern = url.removeprefix(SCHEME).partition("/")
-    if "@" in bucket or ":" in bucket:
-        raise DataError("An s3:// URL takes no credentials or endpoint. Set them as for boto3 or the AWS CLI.")
+    if holds_credentials(url):
+        raise DataError(f"{NO_CREDENTIALS}.")
+    bucket, pattern = bucket_and_key(url)
     prefix = pattern[: next((at for at, sign in enumerate(pattern) if glob.has_magic(sign)), None)]
     folder = f"{pattern.rstrip('/')}/".lstrip("/")
 
@@ -54,29 +54,9 @@ def objects(url: str) -> list[S3Object]:
 
 
 def _client(url: str) -> Any:
-    import boto3
-    from botocore.config import Config
-
     with _asking(url):
-        return boto3.client("s3", config=Config(retries={"mode": "standard"}))
+        return client("s3")
 
 
-@contextmanager
-def _asking(url: str) -> Iterator[None]:
-    """Tell a refusal, which is the user's to mend, from a fault that may pass."""
-    from botocore import exceptions
-
-    try:
-        yield
-    except exceptions.ClientError as error:
-        status, code = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"].get("Code")
-        if status >= 500 or status in (408, 429) or code == "RequestTimeout":
-            raise TransientError(f"{url}: S3 answered {code}.") from error
-        if status == 412 or code == "NoSuchKey":
-            raise DataError(f"{url} changed while it was in use. Run again to train on the new data.") from error
-        raise DataError(f"{url}: S3 answered {code}. Check the URL, your credentials and AWS_ENDPOINT_URL.") from error
-    except (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError) as error:
-        raise TransientError(f"{url}: the connection to S3 failed ({type(error).__name__}).") from error
-    except (exceptions.BotoCoreError, ValueError) as error:
-        reason = str(error).partition(": Bucket name must")[0].rstrip(".")
-        raise DataError(f"{url}: {reason}. Check the URL, and your AWS settings.") from error
+def _asking(url: str) -> AbstractContextManager[None]:
+    return asking(url, refusal=DataError)

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from tuneloop import hub
+from tuneloop import aws, hub
 from tuneloop.cache.digests import Checksums, digest
 from tuneloop.config.schema import DataParams
 from tuneloop.data import s3
@@ -97,7 +97,7 @@ def is_hub_dataset(project: Project, text: str) -> bool:
 
 
 def is_remote(project: Project, text: str) -> bool:
-    return text.startswith(s3.SCHEME) or is_hub_dataset(project, text)
+    return text.startswith(aws.SCHEME) or is_hub_dataset(project, text)
 
 
 def files_at(project: Project, text: str) -> list[Path]:
@@ -124,7 +124,7 @@ def check_readable(project: Project, key: str, text: str, documents: str | None)
 def find(project: Project, data: DataParams, split: str, text: str, documents: str | None) -> Found:
     """`documents` is as for `reader_for`."""
     key, path, split_name = f"data.{split}", project.path(text), getattr(data.splits, split)
-    if text.startswith(s3.SCHEME):
+    if text.startswith(aws.SCHEME):
         objects = _readable(key, text, {each.name: each for each in s3.objects(text)}, documents)
         listing = [(format_of(name), each.etag, each.size) for name, each in objects.items()]
         return Files(digest(listing), dict(objects), documents)

@@ -2,15 +2,16 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, Field
 
 from tuneloop.base_model import Pretrained
 from tuneloop.config.schema import EvaluateParams
+from tuneloop.data import SPEC
 from tuneloop.evaluation.metrics import overall
 from tuneloop.evaluation.score import Score
-from tuneloop.files import write_atomically
+from tuneloop.files import Move, write_atomically
 from tuneloop.launch.job import Job
 from tuneloop.rewards.exchange import Exchange
 from tuneloop.rewards.source import Reward
@@ -40,6 +41,18 @@ class EvaluateJob(Job):
     @property
     def devices_per_worker(self) -> int:
         return self.launch.devices_per_model
+
+    def moved(self, move: Move) -> Self:
+        return self.model_copy(
+            update={
+                "model": self.model.moved(move),
+                "spec_in": move(self.spec_in, [self.spec_in / SPEC]),
+                "rows": move(self.rows.parent, [self.rows]) / self.rows.name,
+                "reference": self.reference and self.reference.moved(move),
+                "reward": self.reward and self.reward.moved(move),
+                "own_metrics": {name: function.moved(move) for name, function in self.own_metrics.items()},
+            }
+        )
 
 
 class Prediction(BaseModel):

@@ -7,4 +7,8 @@ from tuneloop.plugins import Plugins
 if TYPE_CHECKING:
     from tuneloop.launch.backend import Backend
 
-BACKENDS: "Plugins[type[Backend]]" = Plugins(local="tuneloop.launch.local:LocalBackend")
+BACKENDS: "Plugins[type[Backend]]" = Plugins(
+    local="tuneloop.launch.local:LocalBackend",
+    slurm="tuneloop.launch.slurm.backend:SlurmBackend",
+    sagemaker="tuneloop.launch.sagemaker.backend:SageMakerBackend",
+)

@@ -1,15 +1,22 @@
 """What a place to run workers must offer."""
 
 from abc import ABC, abstractmethod
+from pathlib import Path
 
+from tuneloop.errors import TuneloopError
+from tuneloop.launch.diagnosis import as_error, first_failure
 from tuneloop.launch.job import Job, JobFolder
 
 
 class Backend(ABC):
-    """The workers of one attempt at a job. They talk back only through the job's folder."""
+    """The workers of one attempt at a job. What they report arrives in the job's folder."""
 
     def __init__(self, job: Job, folder: JobFolder) -> None:
         self.job, self.folder = job, folder
+
+    @abstractmethod
+    def preview(self) -> str:
+        """The command, script or request that `start` would use. It changes nothing."""
 
     @abstractmethod
     def start(self) -> None: ...
@@ -20,8 +27,10 @@ class Backend(ABC):
 
     @abstractmethod
     def stop(self) -> None:
-        """End whatever still runs, and return when it has ended."""
+        """End whatever still runs, even if `start` was cut short."""
 
-    def killed_for_memory(self) -> bool:
-        """Whether the system is known to have killed a worker because memory ran out."""
-        return False
+    def collect(self, output: Path) -> None:  # noqa: B027
+        """After a success, bring what the workers made to `output`, unless they wrote it there."""
+
+    def error(self, status: int) -> TuneloopError:
+        return as_error(self.job, self.folder, first_failure(self.job, self.folder, status))

@@ -4,7 +4,6 @@ import logging
 import time
 from pathlib import Path
 
-from tuneloop.launch.diagnosis import as_error, first_failure
 from tuneloop.launch.job import Job, JobFolder
 from tuneloop.launch.local import LocalBackend
 from tuneloop.launch.pulse import Pulse
@@ -31,6 +30,8 @@ def follow(kind: type[Job], workplace: Path) -> None:
 
 
 def _take_part(job: Job, folder: JobFolder, leader: Pulse) -> bool:
+    if job.launch.backend != "local":
+        return False
     node = next((node for node in range(1, job.launch.nodes) if folder.claim(node)), None)
     if node is None:
         return False
@@ -42,9 +43,8 @@ def _take_part(job: Job, folder: JobFolder, leader: Pulse) -> bool:
     try:
         while folder.succeeded() is None and leader.silence() < LEADER_LOST_SECONDS:
             if status := backend.wait(POLL_SECONDS):
-                failure = first_failure(backend, status, node)
-                folder.record(failure)
-                log.error("%s", as_error(backend, failure))
+                folder.record(backend.failure(status))
+                log.error("%s", backend.error(status))
                 break
             time.sleep(POLL_SECONDS)
     finally:

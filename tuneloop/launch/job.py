@@ -1,17 +1,21 @@
 """The folder through which a stage and its workers talk: a job goes in, and events and failures come out."""
 
+import time
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 from pydantic import TypeAdapter
 
-from tuneloop.config.schema import LaunchParams
+from tuneloop.config.launch import LaunchParams
+from tuneloop.errors import InputError, Stopped, TransientError, TuneloopError
+from tuneloop.files import Move, Tail
 from tuneloop.launch.events import Event
 from tuneloop.records import Record
 
 EVENTS: TypeAdapter[Event] = TypeAdapter(Event)
+CHECKPOINTS, EXPORTS = "checkpoints", "exports"
+"""In a vault. What is under the second belongs in the workplace of the flow."""
 
 
 class Job(Record):
@@ -19,13 +23,29 @@ class Job(Record):
     """What each worker runs, with the job folder as its last argument."""
     always_distributed: ClassVar[bool] = False
     """Whether even a lone worker needs a process group."""
+    resumes: ClassVar[bool] = False
+    """Whether its workers can be asked to stop, and go on from there the next time."""
 
     launch: LaunchParams
     output: Path
+    vault: str | None = None
+    """Where machines that share no disk keep what must outlast them: a folder in S3."""
 
     @property
     def devices_per_worker(self) -> int:
         return 1
+
+    @classmethod
+    def kind(cls) -> str:
+        return f"{cls.__module__}:{cls.__name__}"
+
+    def moved(self, move: Move) -> Self:
+        """The same job, reading each of its inputs from where `move` puts it."""
+        return self
+
+    def working_in(self, folder: Path) -> Self:
+        """The same job, writing only under this folder."""
+        return self.model_copy(update={"output": folder / "output"})
 
 
 class Failure(Record):
@@ -33,15 +53,26 @@ class Failure(Record):
 
     rank: int
     time: float
-    cause: Literal["input", "run", "memory", "passing", "peer"]
-    """`peer` means that it only noticed the loss of another worker."""
+    cause: Literal["input", "run", "memory", "passing", "stopped", "peer"]
+    """`stopped` means that it was asked to, and `peer` that it only noticed the loss of another worker."""
     message: str
 
+    @classmethod
+    def of(cls, error: BaseException, rank: int) -> Self:
+        failure = cls(rank=rank, time=time.time(), cause="run", message=str(error))
+        if isinstance(error, InputError):
+            failure.cause = "input"
+        elif isinstance(error, TransientError | OSError):
+            failure.cause = "stopped" if isinstance(error, Stopped) else "passing"
+        if not isinstance(error, TuneloopError):
+            failure.message = f"Worker {rank} failed: {type(error).__name__}: {error}"
+        return failure
 
-@dataclass
+
 class JobFolder:
-    path: Path
-    events_read: int = 0
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.events = Tail(self.events_file)
 
     @property
     def job_file(self) -> Path:
@@ -63,17 +94,21 @@ class JobFolder:
     def events_file(self) -> Path:
         return self.path / "events.jsonl"
 
+    @property
+    def stop_file(self) -> Path:
+        """Asks workers to stop. Unlike a signal, it does not set their launcher counting down to a kill."""
+        return self.path / "stop"
+
+    def create(self, job: Job) -> None:
+        job.write(self.job_file)
+        self.events_file.touch()
+
     def emit(self, event: Event) -> None:
         with self.events_file.open("a", encoding="utf-8") as file:
             file.write(event.model_dump_json() + "\n")
 
     def new_events(self) -> list[Event]:
-        """The whole lines that have arrived since the last call."""
-        with self.events_file.open("rb") as file:
-            file.seek(self.events_read)
-            lines = [line for line in file.readlines() if line.endswith(b"\n")]
-        self.events_read += sum(map(len, lines))
-        return [EVENTS.validate_json(line) for line in lines]
+        return [EVENTS.validate_json(line) for line in self.events.lines()]
 
     def record(self, failure: Failure) -> None:
         failure.write(self.path / f"failure-{failure.rank}.json")

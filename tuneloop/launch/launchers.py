@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tuneloop.config.schema import LaunchParams
+from tuneloop.config.launch import LaunchParams
 from tuneloop.launch.job import JobFolder
 
 START = "tuneloop.launch.start"
@@ -88,7 +88,9 @@ def accelerate(node: Node) -> list[str]:
         "mixed_precision": "no",
     }
     file = node.folder.path / f"accelerate-{node.rank}.json"
-    file.write_text(json.dumps(config))
+    # A preview has no folder.
+    if file.parent.is_dir():
+        file.write_text(json.dumps(config))
     return node.command("accelerate.commands.launch", f"--config_file={file}")
 
 

@@ -2,16 +2,21 @@
 
 import fcntl
 import os
+import shlex
 import sys
 import sysconfig
 from pathlib import Path
 
 import psutil
 
+from tuneloop.errors import TuneloopError
 from tuneloop.launch.backend import Backend
-from tuneloop.launch.job import Job, JobFolder
+from tuneloop.launch.diagnosis import as_error, first_failure
+from tuneloop.launch.job import Failure, Job, JobFolder
 from tuneloop.launch.launchers import LAUNCHERS, START, Node
+from tuneloop.launch.pulse import Pulse
 from tuneloop.launch.tether import Tethered
+from tuneloop.launch.watchdog import Watchdog
 
 # Freed tensors stay with the process, so the next step does not pay the kernel to map and zero them again.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
@@ -23,6 +28,11 @@ class LocalBackend(Backend):
         super().__init__(job, folder)
         self.node = Node(job.launch, folder, job.module, node)
         self.kills_before = _memory_kills()
+        self.workers: Tethered | None = None
+        self.status: int | None = None
+
+    def preview(self) -> str:
+        return shlex.join(self.command())
 
     def start(self) -> None:
         # The tether inherits this lock, so an attempt waits for the workers of a killed one to finish saving.
@@ -30,15 +40,27 @@ class LocalBackend(Backend):
             fcntl.flock(lock, fcntl.LOCK_EX)
             log = self.folder.log_of(self.node.rank)
             self.workers = Tethered(self.command(), self.environment(), log, [lock.fileno()])
+        self.watchdog = Watchdog(self.job.launch, self.folder, leads=not self.node.rank)
 
     def wait(self, seconds: float) -> int | None:
-        return self.workers.wait(seconds)
+        assert self.workers
+        if not self.node.rank:
+            Pulse(self.folder.leader_pulse).beat()
+        self.status = self.workers.wait(seconds)
+        return 1 if self.status is None and self.watchdog.gives_up() else self.status
 
     def stop(self) -> None:
-        self.workers.stop()
+        if not self.node.rank:
+            self.folder.conclude(succeeded=self.status == 0)
+        if self.workers:
+            self.workers.stop()
 
-    def killed_for_memory(self) -> bool:
-        return _memory_kills() > self.kills_before
+    def failure(self, status: int) -> Failure:
+        memory_kill = _memory_kills() > self.kills_before
+        return self.watchdog.hang or first_failure(self.job, self.folder, status, self.node.rank, memory_kill)
+
+    def error(self, status: int) -> TuneloopError:
+        return as_error(self.job, self.folder, self.failure(status))
 
     def command(self) -> list[str]:
         if self.job.launch.world_size == 1 and not self.job.always_distributed:

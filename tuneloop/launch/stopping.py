@@ -1,6 +1,7 @@
 """A request that a process end in good order."""
 
 import signal
+from typing import Self
 
 
 class StopRequest:
@@ -9,9 +10,9 @@ class StopRequest:
     def __init__(self) -> None:
         self.made = False
 
-    def listen(self, *signals: signal.Signals) -> None:
-        for number in signals:
-            signal.signal(number, self.make)
+    def listen(self) -> Self:
+        signal.signal(signal.SIGTERM, self.make)
+        return self
 
     def make(self, *_: object) -> None:
         self.made = True

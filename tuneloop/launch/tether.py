@@ -50,6 +50,8 @@ class Tethered:
 
 
 def main(command: Sequence[str]) -> int:
+    # A scheduler signals every process of a job, and this one has to stay while the others save.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     # Workers whose launcher has died become this process's children, where they can still be found.
     _prctl(PR_SET_CHILD_SUBREAPER, 1)
     # And should this process itself be killed, the launcher is told to end them.

@@ -4,7 +4,6 @@ import os
 import re
 import resource
 import sys
-import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,8 +14,8 @@ from typing import NoReturn, Self, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from tuneloop.config.schema import LaunchParams
-from tuneloop.errors import InputError, ParamsError, RunError, TransientError
+from tuneloop.config.launch import LaunchParams
+from tuneloop.errors import ParamsError, TuneloopError
 from tuneloop.launch.events import Event
 from tuneloop.launch.job import Failure, Job, JobFolder
 from tuneloop.launch.pulse import Pulse
@@ -35,6 +34,8 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
+    ranks_on_disk: int | None = None
+    """How many in a row see one disk. None if all do."""
 
     @classmethod
     def join(cls, folder: JobFolder, job: Job) -> Self:
@@ -42,9 +43,9 @@ class World:
         device = _device(launch, job.devices_per_worker)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         if launch.world_size > 1:
-            # The supervisor is what notices a hang. This only has to outlast it.
+            # The watchdog is what notices a hang. This only has to outlast it.
             dist.init_process_group(backend, timeout=timedelta(minutes=2 * max(launch.hang_minutes, 30)))
-            return cls(folder, device, dist.get_rank(), dist.get_world_size())
+            return cls(folder, device, dist.get_rank(), dist.get_world_size(), launch.processes if job.vault else None)
         if job.always_distributed and not dist.is_initialized():
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
         return cls(folder, device)
@@ -52,6 +53,10 @@ class World:
     @property
     def leads(self) -> bool:
         return self.rank == 0
+
+    @property
+    def leads_disk(self) -> bool:
+        return self.rank % (self.ranks_on_disk or self.size) == 0
 
     def beat(self) -> None:
         """Show that work is going on."""
@@ -84,6 +89,10 @@ class World:
         if self.size > 1:
             dist.broadcast_object_list(result)
         return cast(T, result[0])
+
+    def on_each_disk(self, work: Callable[[], T]) -> list[T]:
+        """Only the first worker on each disk does the work, while the others wait. All get every result."""
+        return [result for results in self.gather([work()] if self.leads_disk else []) for result in results]
 
     def share(self, work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T]) -> list[R]:
         """Each worker does its part of some work that needs no other. All get every result, in order."""
@@ -133,17 +142,10 @@ def serve(kind: type[J], work: Callable[[J, World], None]) -> NoReturn:
 
 
 def describe(error: BaseException, rank: int) -> Failure:
-    failure = Failure(rank=rank, time=time.time(), cause="run", message=str(error))
-    if isinstance(error, InputError):
-        failure.cause = "input"
-    elif isinstance(error, TransientError):
-        failure.cause = "passing"
-    elif not isinstance(error, RunError):
-        failure.message = f"Worker {rank} failed: {type(error).__name__}: {error}"
+    failure = Failure.of(error, rank)
+    if not isinstance(error, TuneloopError):
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or NO_MEMORY.search(str(error)):
             failure.cause = "memory"
         elif isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and LOST_PEER.search(str(error))):
             failure.cause = "peer"
-        elif isinstance(error, OSError):
-            failure.cause = "passing"
     return failure

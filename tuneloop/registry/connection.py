@@ -9,8 +9,10 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import SQLAlchemyError
 
+from tuneloop import aws
+from tuneloop.aws.connection import as_error, is_from_aws
 from tuneloop.console import redact
-from tuneloop.errors import RunError, TransientError
+from tuneloop.errors import InputError, RunError, TransientError
 from tuneloop.project import Project
 from tuneloop.registry.relocation import follow_move
 
@@ -59,6 +61,10 @@ class Connection:
             if "'active' state" in str(error):
                 mend = "A version's run was deleted. Bring it back with `mlflow runs restore`."
             raise kind(redact(f"MLflow at {self.uri} failed: {error}\n{mend}")) from None
+        except Exception as error:
+            if is_from_aws(error):
+                raise as_error(error, "MLflow's artifact store") from None
+            raise
 
     def experiment(self, name: str) -> str:
         """The id of a pipeline's experiment, which is created if need be."""
@@ -79,5 +85,9 @@ class Connection:
         """A server decides for itself. A bare database would otherwise use the working directory."""
         if self.is_server:
             return None
+        if root := os.environ.get("MLFLOW_DEFAULT_ARTIFACT_ROOT"):
+            if not root.startswith(aws.SCHEME) or aws.holds_credentials(root):
+                raise InputError("MLFLOW_DEFAULT_ARTIFACT_ROOT: expected s3://bucket/folder, with no credentials.")
+            return f"{root.rstrip('/')}/{name}"
         beside = Path(self.uri.removeprefix(SQLITE)).parent if self.uri.startswith(SQLITE) else self.project.state
         return (beside.resolve() / ARTIFACTS / name).as_uri()

@@ -1,10 +1,13 @@
 """Pins down a reward, without loading it."""
 
+from typing import Self
+
 from pydantic import BaseModel
 
 from tuneloop.base_model import Base
 from tuneloop.config.schema import RewardParams
 from tuneloop.errors import ParamsError
+from tuneloop.files import Move
 from tuneloop.user_code import UserFunction
 
 
@@ -26,6 +29,10 @@ class Reward(BaseModel):
             return f"{self.function.path} at {self.function.source}"
         assert self.model
         return f"{self.model.name} at {self.model.revision}"
+
+    def moved(self, move: Move) -> Self:
+        model, function = self.model and self.model.moved(move), self.function and self.function.moved(move)
+        return self.model_copy(update={"model": model, "function": function})
 
 
 def label_of(model: Base, params: RewardParams) -> int | None:

@@ -11,6 +11,8 @@ import torch
 from pydantic import BaseModel
 
 from tuneloop import needs
+from tuneloop.launch import BACKENDS
+from tuneloop.launch.detached import Detached
 from tuneloop.launch.local import search_path
 from tuneloop.libraries import versions
 from tuneloop.project import Project
@@ -32,8 +34,8 @@ class Fit(BaseModel):
     name: str
     precision: str
     memory: Estimate
-    available: int
-    """Bytes for each process. On a CPU, they share the machine's."""
+    available: int | None
+    """Bytes for each process. On a CPU, they share the machine's. None where the workers run elsewhere."""
     problems: list[str]
 
 
@@ -72,6 +74,8 @@ def diagnose(name: str | None, overrides: Sequence[str] = ()) -> Diagnosis:
 
 def _fit(run: PipelineRun, devices: dict[str, Device]) -> Fit:
     launch, gpus, problems = run.params.launch, len(devices) - 1, list(needs.unmet(run.params))
+    if issubclass(BACKENDS[launch.backend], Detached):
+        return _fit_elsewhere(run, problems)
     on_gpu = bool(gpus) and launch.device != "cpu"
     if (on_gpu or launch.device == "cuda") and launch.processes > gpus:
         problems.append(f"launch.processes is {launch.processes}, and torch can use {gpus} GPUs.")
@@ -91,3 +95,11 @@ def _fit(run: PipelineRun, devices: dict[str, Device]) -> Fit:
     elif memory.total > available:
         log.warning("Long examples may not fit. If they do not, the micro-batch is lowered until they do.")
     return Fit(name=run.name, precision=chosen, memory=memory, available=available, problems=problems)
+
+
+def _fit_elsewhere(run: PipelineRun, problems: list[str]) -> Fit:
+    """The devices cannot be seen from here, so a GPU is taken to have bf16."""
+    asked, on_gpu = run.params.train.precision, run.params.launch.device != "cpu"
+    chosen = asked if asked != "auto" else "bf16" if on_gpu else "fp32"
+    memory = estimate(run.params, run.base, chosen, on_gpu)
+    return Fit(name=run.name, precision=chosen, memory=memory, available=None, problems=problems)

@@ -30,7 +30,10 @@ def run_stages(run: PipelineRun, last: str = "register") -> tuple[list[Output], 
         if work.stage == last:
             return outputs, None
     # Imported late, since MLflow takes seconds to load and the earlier stages are often cached.
+    from tuneloop.stages.publish import publish
     from tuneloop.stages.register import register
 
     data, model, scores = outputs
-    return outputs, register(run, data, model, scores)
+    result = register(run, data, model, scores)
+    publish(run)
+    return outputs, result

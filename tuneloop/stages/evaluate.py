@@ -8,12 +8,14 @@ from pathlib import Path
 from tuneloop.base_model import Base, Pretrained
 from tuneloop.cache.code import code_digest
 from tuneloop.cache.digests import digest
-from tuneloop.cache.store import Output, Work
-from tuneloop.config.schema import LaunchParams
+from tuneloop.cache.store import Output, Work, keyed
+from tuneloop.config.launch import LaunchParams
 from tuneloop.data import DATA, SPEC, TEST
 from tuneloop.evaluation.job import METRICS_FILE, PREDICTIONS, EvaluateJob
 from tuneloop.evaluation.metrics import METRICS, built_in
 from tuneloop.files import remove
+from tuneloop.launch import BACKENDS
+from tuneloop.launch.detached import Detached
 from tuneloop.recipes import RECIPES
 from tuneloop.stages.backoff import within_memory
 from tuneloop.stages.relay import run_shown
@@ -35,11 +37,14 @@ class Subject:
 
 
 def plan(run: PipelineRun, data: Output, model: Output) -> Work:
+    return replace(plan_for(run, data, candidate(run, model)), published_in=run.artifacts)
+
+
+def candidate(run: PipelineRun, model: Output) -> Subject:
     folder = model.path / MODEL
-    candidate = Subject(
+    return Subject(
         "evaluate", model.digest(MODEL), lambda: nullcontext((Pretrained(location=str(folder)), folder)), run.base
     )
-    return replace(plan_for(run, data, candidate), published_in=run.artifacts)
 
 
 def base_model(run: PipelineRun, data: Output) -> Subject:
@@ -56,51 +61,59 @@ def base_model(run: PipelineRun, data: Output) -> Subject:
 
 def plan_for(run: PipelineRun, data: Output, subject: Subject) -> Work:
     params, recipe = run.params, run.recipe
-    max_target_length = params.data.max_target_length or params.data.max_length
     reference = subject.reference if recipe.has_reference else None
     parts = [RECIPES.paths[params.recipe], recipe.examiner, recipe.likelihood(run.base.encoder_decoder)]
     metrics = [METRICS.paths[name] for name in built_in(recipe.metrics, params.evaluate)]
     inputs = {
-        "model": [subject.digest, reference and reference.identity],
-        "rows": data.digest(f"{DATA}/{TEST}"),
-        "params": [
-            params.recipe,
-            params.evaluate.decoding,
-            params.evaluate.limit,
-            params.evaluate.draws,
-            max_target_length,
-            params.data.none_word,
-        ],
-        "judges": [run.test_reward and run.test_reward.identity, [own.identity for own in run.own_metrics.values()]],
-        "code": code_digest(__name__, EvaluateJob.module, *parts, *metrics),
+        "the model": [subject.digest, reference and reference.identity],
+        "the test rows": data.digest(f"{DATA}/{TEST}"),
+        "recipe": params.recipe,
+        **keyed("evaluate", params.evaluate.decoding | params.evaluate.model_dump(include={"limit", "draws"})),
+        "data.max_target_length": params.data.max_target_length or params.data.max_length,
+        "data.none_word": params.data.none_word,
+        "the reward": run.test_reward and run.test_reward.identity,
+        "evaluate.metrics": [own.identity for own in run.own_metrics.values()],
+        "tuneloop's code": code_digest(__name__, EvaluateJob.module, *parts, *metrics),
     }
-
-    fingerprint = digest(inputs)
-    workplace = run.workplace / f"evaluate-{fingerprint[:16]}"
+    workplace = workplace_of(run, fingerprint := digest(inputs))
 
     def build(folder: Path) -> None:
         with subject.open() as (model, spec_in):
-            job = EvaluateJob(
-                launch=_on_this_machine(params.launch),
-                output=folder,
-                recipe=params.recipe,
-                model=model,
-                spec_in=spec_in,
-                rows=data.path / DATA / TEST,
-                evaluate=params.evaluate,
-                max_target_length=max_target_length,
-                none_word=params.data.none_word,
-                untrained=subject.untrained,
-                reference=reference,
-                reward=run.test_reward,
-                own_metrics=run.own_metrics,
-            )
+            job = job_for(run, data, subject, model, spec_in, folder)
             within_memory(job, lambda job: run_shown(subject.label, job, workplace))
         remove(workplace)
 
-    return Work("evaluate", fingerprint, (PREDICTIONS, METRICS_FILE), build)
+    return Work("evaluate", fingerprint, (PREDICTIONS, METRICS_FILE), build, inputs=inputs)
 
 
-def _on_this_machine(launch: LaunchParams) -> LaunchParams:
-    processes = max(1, launch.processes // launch.devices_per_model)
-    return launch.model_copy(update={"launcher": "torchrun", "nodes": 1, "processes": processes})
+def workplace_of(run: PipelineRun, fingerprint: str) -> Path:
+    return run.workplace / f"evaluate-{fingerprint[:16]}"
+
+
+def job_for(
+    run: PipelineRun, data: Output, subject: Subject, model: Pretrained, spec_in: Path, output: Path
+) -> EvaluateJob:
+    params = run.params
+    return EvaluateJob(
+        launch=_on_one_machine(params.launch),
+        output=output,
+        recipe=params.recipe,
+        model=model,
+        spec_in=spec_in,
+        rows=data.path / DATA / TEST,
+        evaluate=params.evaluate,
+        max_target_length=params.data.max_target_length or params.data.max_length,
+        none_word=params.data.none_word,
+        untrained=subject.untrained,
+        reference=subject.reference if run.recipe.has_reference else None,
+        reward=run.test_reward,
+        own_metrics=run.own_metrics,
+    )
+
+
+def _on_one_machine(launch: LaunchParams) -> LaunchParams:
+    if launch.evaluation == "local" and issubclass(BACKENDS[launch.backend], Detached):
+        # Processes, threads and devices are those of the cluster's machines, and say nothing of this one.
+        kept = launch.model_dump(include={"micro_batch_size", "hang_minutes"})
+        return LaunchParams(device="cpu" if launch.device == "cpu" else "auto", **kept)
+    return launch.but(launcher="torchrun", nodes=1, processes=max(1, launch.processes // launch.devices_per_model))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tuneloop.cache.code import code_digest
 from tuneloop.cache.digests import digest
-from tuneloop.cache.store import Work
+from tuneloop.cache.store import Work, keyed
 from tuneloop.config.schema import LOCATIONS
 from tuneloop.data import DATA
 from tuneloop.recipes import RECIPES
@@ -19,16 +19,16 @@ def plan(run: PipelineRun) -> Work:
 
     base = run.base
     inputs = {
-        "sources": {split: source.digest for split, source in run.sources.items()},
-        "params": run.params.data.model_dump(exclude=LOCATIONS),
+        **{f"the contents of data.{split}": source.digest for split, source in run.sources.items()},
+        **keyed("data", run.params.data.model_dump(exclude=LOCATIONS)),
         "recipe": [run.params.recipe, run.params.diffusion and run.params.diffusion.shift],
-        "model": [
+        "the base model": [
             base.revision,
             base.trust_remote_code,
             base.seed is None,
             base.context,
             base.config.get("vocab_size"),
         ],
-        "code": code_digest(__name__, RECIPES.paths[run.params.recipe]),
+        "tuneloop's code": code_digest(__name__, RECIPES.paths[run.params.recipe]),
     }
-    return Work("prepare", digest(inputs), (DATA,), build, run.artifacts)
+    return Work("prepare", digest(inputs), (DATA,), build, run.artifacts, inputs)

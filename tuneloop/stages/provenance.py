@@ -17,7 +17,7 @@ from tuneloop.registry.lineage import InputFile
 if TYPE_CHECKING:
     from tuneloop.stages.run import PipelineRun
 
-AFTER_TRAINING = ("evaluate", "gate", "schedule", "notify")
+AFTER_TRAINING = ("evaluate", "gate", "publish", "push", "schedule", "notify")
 
 
 def pinned(run: "PipelineRun") -> dict[str, Any]:

@@ -66,9 +66,8 @@ class Candidate:
 
     def register(self, on_judging: Callable[[str], None]) -> bool:
         """Leave the verdict and the report in the artifacts. False if the registry already held them."""
-        run, version = self.run, self._among(self.versions.all())
-        earlier = version and version.tags.get(JUDGED + self.case)
-        if version and earlier and not run.force and not (earlier == "withheld" and run.promote):
+        run = self.run
+        if version := self.judged():
             ran = False
             self.versions.tag(version, run.start.tags)
             self.versions.recall(version, self.case, run.artifacts)
@@ -80,6 +79,12 @@ class Candidate:
         self._bring_up_to_date(version)
         self._display(version)
         return ran
+
+    def judged(self) -> Version | None:
+        """The version whose verdict would only be repeated."""
+        version = self._among(self.versions.all())
+        earlier = version and version.tags.get(JUDGED + self.case)
+        return version if earlier and not self.run.force and not (earlier == "withheld" and self.run.promote) else None
 
     def _among(self, known: list[Version]) -> Version | None:
         return next((version for version in known if version.weights_sha256 == self.summary.weights_sha256), None)

@@ -9,7 +9,7 @@ from pathlib import Path
 from tuneloop.console import Meter
 from tuneloop.launch.events import Event, Notice, Progress, Step, Validation
 from tuneloop.launch.job import Job
-from tuneloop.launch.supervisor import run_job
+from tuneloop.launch.supervisor import abandon, run_job
 from tuneloop.stages.backoff import within_memory
 from tuneloop.stages.dashboards import DASHBOARDS, Recorder
 from tuneloop.stages.run import PipelineRun
@@ -58,11 +58,13 @@ def run_tracked(run: PipelineRun, job: TrainJob, fingerprint: str) -> None:
     from tuneloop.registry.connection import Connection
     from tuneloop.registry.runs import LiveRun, Run
 
+    for other in set(run.workplace.glob("train-*")) - {job.workplace}:
+        abandon(TrainJob, other)
     live = LiveRun(Run.for_training(Connection(run.project), run.name, run.params, fingerprint))
     try:
         with ExitStack() as stack:
             others = [stack.enter_context(DASHBOARDS[name](run, live.run.id)) for name in set(job.train.report_to)]
-            if job.launch.nodes > 1:
+            if job.launch.nodes > 1 and job.launch.backend == "local":
                 log.info("Each of the %d other machines must run `tuneloop join %s`.", job.launch.nodes - 1, run.name)
             within_memory(job, lambda job: run_shown("train", job, job.workplace, [live.log, *others]))
     except BaseException as error:

@@ -6,7 +6,7 @@ from tuneloop import needs
 from tuneloop.cache.cleaning import FINISHED
 from tuneloop.cache.code import code_digest
 from tuneloop.cache.digests import digest
-from tuneloop.cache.store import Output, Work
+from tuneloop.cache.store import Output, Work, keyed
 from tuneloop.config.schema import HOUSEKEEPING
 from tuneloop.data import DATA, SPEC, STREAM, TRAIN, VALIDATION, trained_on
 from tuneloop.files import clone, remove
@@ -21,12 +21,13 @@ READS = tuple(f"{DATA}/{name}" for name in (TRAIN, VALIDATION, SPEC, trained_on.
 def plan(run: PipelineRun, data: Output) -> Work:
     params, objective = run.params, run.recipe.objective(run.base.encoder_decoder)
     inputs = {
-        "data": data.digest(*READS),
-        "model": [run.base.identity, params.model.model_dump(exclude={"name", "revision"})],
-        "params": params.train.model_dump(exclude={"accelerate_config", "warm_start", *HOUSEKEEPING}),
-        "method": run.method.identity,
-        "files": list(run.foreign.files.values()),
-        "code": code_digest(
+        "the prepared rows": data.digest(*READS),
+        "the base model": run.base.identity,
+        **keyed("model", params.model.model_dump(exclude={"name", "revision"})),
+        **keyed("train", params.train.model_dump(exclude={"accelerate_config", "warm_start", *HOUSEKEEPING})),
+        "the recipe's section or reward": run.method.identity,
+        "a DeepSpeed or Accelerate file": list(run.foreign.files.values()),
+        "tuneloop's code": code_digest(
             __name__,
             TrainJob.module,
             objective,
@@ -38,7 +39,7 @@ def plan(run: PipelineRun, data: Output) -> Work:
 
     def build(folder: Path) -> None:
         needs.require(params)
-        workplace = run.workplace / f"train-{fingerprint[:16]}"
+        workplace = workplace_of(run, fingerprint)
         # Forcing repeats finished work. It does not throw away a training that was cut short.
         if run.force and (workplace / FINISHED).exists():
             remove(workplace)
@@ -51,7 +52,11 @@ def plan(run: PipelineRun, data: Output) -> Work:
                 remove(earlier.parent)
         (workplace / FINISHED).touch()
 
-    return Work("train", fingerprint, (MODEL, EPOCHS, SUMMARY, STEPS), build, run.artifacts)
+    return Work("train", fingerprint, (MODEL, EPOCHS, SUMMARY, STEPS), build, run.artifacts, inputs)
+
+
+def workplace_of(run: PipelineRun, fingerprint: str) -> Path:
+    return run.workplace / f"train-{fingerprint[:16]}"
 
 
 def job_for(run: PipelineRun, data: Output, output: Path, workplace: Path) -> TrainJob:

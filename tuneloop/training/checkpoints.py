@@ -3,9 +3,10 @@
 import shutil
 from pathlib import Path
 
-from tuneloop.errors import TransientError
+from tuneloop.errors import RunError, TransientError
 from tuneloop.files import files_under, flush, remove
 from tuneloop.launch.events import Notice
+from tuneloop.launch.job import CHECKPOINTS
 from tuneloop.launch.world import World
 from tuneloop.records import Record
 from tuneloop.training.feeds import Feed
@@ -20,16 +21,20 @@ class Checkpoint(Record):
     sizes: dict[str, int]
 
 
-class Checkpoints:
-    def __init__(self, folder: Path, keep: int, world: World, strategy: Strategy, feed: Feed) -> None:
-        self.folder, self.keep, self.world, self.strategy, self.feed = folder, keep, world, strategy, feed
+def name_of(step: int) -> str:
+    return f"step-{step:08}"
 
-    def path(self, step: int) -> Path:
-        return self.folder / f"step-{step:08}"
+
+class Checkpoints:
+    """On a disk that all ranks share. Every rank makes every call."""
+
+    def __init__(self, world: World, strategy: Strategy, feed: Feed) -> None:
+        self.world, self.strategy, self.feed = world, strategy, feed
+        self.folder, self.keep = strategy.job.workplace / CHECKPOINTS, strategy.job.train.keep_checkpoints
 
     def save(self, history: History) -> None:
         draft = self.folder / "draft"
-        if self.world.leads:
+        if self.world.leads_disk:
             remove(draft)
             draft.mkdir(parents=True)
         self.world.barrier()
@@ -47,40 +52,57 @@ class Checkpoints:
                 f"Earlier ones are whole. Free some space for {self.folder}, and run again."
             ) from error
         self.world.barrier()
-        if self.world.leads:
-            Checkpoint(history=history, sizes=_sizes(draft)).write(draft / MANIFEST)
-            flush(draft)
-            remove(self.path(history.step))
-            draft.rename(self.path(history.step))
-            best = history.best and self.path(history.best.step)
-            # Any from a later step is a damaged one, which the resume passed over.
-            latest = [path for path in self._saved() if path <= self.path(history.step)][-self.keep :]
-            for old in set(self._saved()) - {best, *latest}:
-                remove(old)
+        self._commit(draft, history)
 
     def resume(self) -> History:
         """Restore the latest whole checkpoint, if there is one, and return how the run got there."""
-        for path in reversed(self._saved()):
-            if history := _whole(path):
-                self.strategy.restore(path)
-                self.feed.restore(path)
+        for name in reversed(self.world.from_leader(self._saved)):
+            if history := self._open(name):
+                self.strategy.restore(self.folder / name)
+                self.feed.restore(self.folder / name)
                 self.world.emit(Notice(text=f"Resuming after step {history.step}."))
                 return history
-            self.world.emit(Notice(text=f"The checkpoint {path} is damaged, and is passed over.", warning=True))
+            text = f"The checkpoint {self.folder / name} is damaged, and is passed over."
+            self.world.emit(Notice(text=text, warning=True))
         return History()
 
-    def _saved(self) -> list[Path]:
-        return sorted(self.folder.glob("step-*"))
+    def restore_weights(self, step: int) -> None:
+        self.world.barrier()
+        if not self._open(name := name_of(step)):
+            raise RunError(
+                f"The checkpoint {self.folder / name} is damaged. Delete {self.folder.parent} to start again."
+            )
+        self.strategy.restore(self.folder / name)
+
+    def keep_export(self, folder: Path) -> None:
+        """Have a model that was exported into the workplace last as long as the checkpoints do."""
+
+    def _commit(self, draft: Path, history: History) -> None:
+        if self.world.leads:
+            Checkpoint(history=history, sizes=_sizes(draft)).write(draft / MANIFEST)
+            flush(draft)
+            remove(path := self.folder / name_of(history.step))
+            draft.rename(path)
+            for old in self._outdated(history, self._saved()):
+                remove(self.folder / old)
+
+    def _outdated(self, history: History, saved: list[str]) -> set[str]:
+        """Any from a later step is a damaged one, which the resume passed over."""
+        latest = [name for name in saved if name <= name_of(history.step)][-self.keep :]
+        return set(saved) - {history.best and name_of(history.best.step), *latest}
+
+    def _saved(self) -> list[str]:
+        return sorted(path.name for path in self.folder.glob("step-*"))
+
+    def _open(self, name: str) -> History | None:
+        """None unless it is whole."""
+        try:
+            checkpoint = Checkpoint.read(self.folder / name / MANIFEST)
+        except (FileNotFoundError, ValueError):
+            return None
+        return checkpoint.history if checkpoint.sizes.items() <= _sizes(self.folder / name).items() else None
 
 
 def _sizes(folder: Path) -> dict[str, int]:
     files = (file for file in files_under(folder) if file.name != MANIFEST)
     return {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
-
-
-def _whole(folder: Path) -> History | None:
-    try:
-        checkpoint = Checkpoint.read(folder / MANIFEST)
-    except (FileNotFoundError, ValueError):
-        return None
-    return checkpoint.history if checkpoint.sizes.items() <= _sizes(folder).items() else None

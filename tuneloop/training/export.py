@@ -13,6 +13,7 @@ from safetensors import safe_open
 from tuneloop.data import trained_on
 from tuneloop.files import remove
 from tuneloop.launch.events import Notice
+from tuneloop.launch.job import EXPORTS
 from tuneloop.libraries import hidden
 from tuneloop.loading import load_tokenizer
 from tuneloop.recipes.objectives.base import NETWORK
@@ -61,7 +62,7 @@ def export(strategy: Strategy, folder: Path) -> None:
     trained_on.write_keys(folder, chain(trained_on.read_keys(job.data), trained_on.read_keys(job.workplace)))
 
 
-def export_epoch(strategy: Strategy, epoch: int) -> None:
+def export_epoch(strategy: Strategy, epoch: int) -> Path:
     draft, folder = strategy.job.workplace / "epoch.draft", strategy.job.workplace / EPOCHS / str(epoch)
     if strategy.world.leads:
         remove(draft)
@@ -70,7 +71,9 @@ def export_epoch(strategy: Strategy, epoch: int) -> None:
         remove(folder)
         folder.parent.mkdir(exist_ok=True)
         draft.rename(folder)
-        strategy.world.emit(Notice(text=f"The model after epoch {epoch} is in {folder}."))
+        where = f"{strategy.job.vault}/{EXPORTS}/{EPOCHS}/{epoch}" if strategy.job.vault else folder
+        strategy.world.emit(Notice(text=f"The model after epoch {epoch} is in {where}."))
+    return folder
 
 
 def _save_adapter(model: Any, commit: str | None, folder: Path) -> None:

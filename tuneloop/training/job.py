@@ -2,12 +2,13 @@
 
 import csv
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel
 
 from tuneloop.base_model import Base
 from tuneloop.config.schema import ModelParams, TrainParams
+from tuneloop.files import Move
 from tuneloop.launch.events import Step, Validation
 from tuneloop.launch.job import Job
 from tuneloop.recipes.method import Method
@@ -20,6 +21,7 @@ COLUMNS = ("step", "loss", "grad_norm", "learning_rate", "tokens", "seconds")
 class TrainJob(Job):
     module = "tuneloop.training.worker"
     always_distributed = True
+    resumes = True
 
     objective: str
     """The `module:class` path of the loss."""
@@ -37,6 +39,22 @@ class TrainJob(Job):
     @property
     def feed(self) -> str:
         return feed_for(streaming=self.stream is not None)
+
+    def moved(self, move: Move) -> Self:
+        from tuneloop.data.moving import moved_stream
+
+        reward = self.method.reward
+        return self.model_copy(
+            update={
+                "base": self.base.moved(move),
+                "data": move(self.data, None),
+                "method": self.method.model_copy(update={"reward": reward and reward.moved(move)}),
+                "stream": self.stream and moved_stream(self.stream, move),
+            }
+        )
+
+    def working_in(self, folder: Path) -> Self:
+        return super().working_in(folder).model_copy(update={"workplace": folder / "work"})
 
 
 def feed_for(streaming: bool) -> str:

@@ -11,7 +11,7 @@ import torch
 from tuneloop.data import VALIDATION
 from tuneloop.data.example import Example
 from tuneloop.data.token_files import Examples
-from tuneloop.errors import ParamsError, RunError, TransientError
+from tuneloop.errors import ParamsError, RunError, Stopped
 from tuneloop.launch.events import Notice, Step, Validation
 from tuneloop.launch.stopping import StopRequest
 from tuneloop.recipes.objectives.base import Objective
@@ -52,7 +52,7 @@ class Loop:
                 self.world.emit(history.validations[-1])
             epoch, into_next = divmod(history.step, self.schedule.steps_in_epoch)
             if self.params.export_each_epoch and not into_next:
-                export_epoch(self.strategy, epoch)
+                self.checkpoints.keep_export(export_epoch(self.strategy, epoch))
             self.save_if_due(history)
         if history.step < self.schedule.total:
             self.world.emit(Notice(text=f"Stopping early after step {history.step}: validation loss has stalled."))
@@ -113,7 +113,7 @@ class Loop:
     def save_if_due(self, history: History) -> None:
         # Clocks and signals differ between ranks, so they vote.
         late = time.monotonic() - self.saved_at > self.params.checkpoint_minutes * 60
-        overdue, stopping = self.world.sum(late, self.stop.made)
+        overdue, stopping = self.world.sum(late, self.stop.made or self.world.folder.stop_file.exists())
         is_best = history.best is not None and history.best.step == history.step
         periodic = self.schedule.is_due(history.step, self.params.checkpoint_steps)
         if overdue or stopping or is_best or periodic or self.finished(history):
@@ -121,7 +121,7 @@ class Loop:
             self.saved_at = time.monotonic()
         if stopping:
             self.world.barrier()
-            raise TransientError(f"Training was told to stop, and saved a checkpoint after step {history.step}.")
+            raise Stopped(f"Training was told to stop, and saved a checkpoint after step {history.step}.")
 
 
 def _require_finite(what: str, value: float, step: int) -> None:

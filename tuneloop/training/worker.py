@@ -1,7 +1,6 @@
 """One training process: load, resume, loop, export."""
 
 import os
-import signal
 from pkgutil import resolve_name
 
 import torch
@@ -20,6 +19,7 @@ from tuneloop.training.job import MODEL, STEPS, SUMMARY, Launched, Summary, Trai
 from tuneloop.training.loop import Loop
 from tuneloop.training.strategies import STRATEGIES
 from tuneloop.training.strategies.base import Strategy, trainable
+from tuneloop.training.vault import VaultedCheckpoints, fetch_notes
 
 stop = StopRequest()
 
@@ -29,7 +29,9 @@ def train(job: TrainJob, world: World) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     strategy = STRATEGIES[job.train.strategy](job, world, precision.choose(job.train.precision, world.device, job.base))
-    world.from_leader(lambda: models.first_weights(job))
+    if job.vault:
+        fetch_notes(strategy)
+    world.on_each_disk(lambda: models.first_weights(job))
     objective = _objective(strategy)
     trained = sum(weight.numel() for weight in trainable(objective).values())
     total = sum(weight.numel() for weight in set(objective.parameters()) - set(objective.frozen_copy()))
@@ -38,7 +40,7 @@ def train(job: TrainJob, world: World) -> None:
     world.emit(Notice(text=f"Training {trained:,} of {total:,} parameters ({setting})."))
 
     feed: Feed = resolve_name(job.feed)(job, world)
-    checkpoints = Checkpoints(job.workplace / "checkpoints", job.train.keep_checkpoints, world, strategy, feed)
+    checkpoints = (VaultedCheckpoints if job.vault else Checkpoints)(world, strategy, feed)
     loop = Loop(objective, strategy, feed, checkpoints, stop)
     loop.begin()
     history = checkpoints.resume()
@@ -48,7 +50,7 @@ def train(job: TrainJob, world: World) -> None:
     step = history.best.step if job.train.early_stopping and history.best else history.step
     if step != history.step:
         world.emit(Notice(text=f"Exporting step {step}, which has the lowest validation loss."))
-        strategy.restore(checkpoints.path(step))
+        checkpoints.restore_weights(step)
     export(strategy, job.output / MODEL)
     if world.leads:
         holding = strategy.holding()
@@ -94,5 +96,5 @@ def _launched(strategy: Strategy, first_step: int) -> Launched:
 
 if __name__ == "__main__":
     # It comes twice: from whoever ends the job, and from the launcher.
-    stop.listen(signal.SIGTERM)
+    stop.listen()
     serve(TrainJob, train)

@@ -1,4 +1,4 @@
-"""A pipeline's data under `dvc add`: fetching a colleague's newer version, and keeping today's."""
+"""A pipeline's data under `dvc add`: fetching a colleague's newer version, and keeping and sharing today's."""
 
 import logging
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tuneloop.config.schema import Pipeline
+from tuneloop.console import redact
 from tuneloop.errors import RunError, TransientError
 from tuneloop.project import Project
 from tuneloop.records import Record
@@ -42,6 +43,23 @@ def pull(project: Project, pipeline: Pipeline) -> None:
                 except (CheckoutError, DownloadError) as error:
                     raise TransientError(f"{name} could not be pulled. Has it been pushed? {error}") from error
                 synced |= {out.fs_path: out.hash_info.value for out in stage.outs}
+
+
+def push(project: Project, name: str, pipeline: Pipeline) -> None:
+    """The data and the outputs that dvc.lock names. What the remote has already is not sent."""
+    with repository(project) as repo:
+        if not (remote := repo.config["core"].get("remote")):
+            return
+        targets = [*(stage.addressing for stage in _stages(project, pipeline, repo)), *graph.stage_names(name)]
+        try:
+            count = repo.push(targets)
+        except Exception as error:  # noqa: BLE001
+            # Each kind of remote has errors of its own.
+            kind = RunError if isinstance(error, PermissionError) else TransientError
+            problem = redact(f"The push to the DVC remote {remote!r} failed: {type(error).__name__}: {error}")
+            raise kind(f"{problem}\nThe verdict stands. Check with `dvc push`, or set `push: false`.") from None
+    if count:
+        log.info("Pushed %d files to the DVC remote %r.", count, remote)
 
 
 def _is_behind(out: Any, synced: dict[str, str]) -> bool:

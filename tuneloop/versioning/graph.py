@@ -105,7 +105,7 @@ def _stages(project: Project, params: Params, name: str) -> dict[str, Stage]:
         stage(
             "register",
             made(MODEL, PREDICTIONS, manifest_name("evaluate")),
-            ["evaluate", "gate"] if gate else ["gate"],
+            [*["evaluate"] * bool(gate), "gate", "publish"],
             outs=[{path: {"cache": False}} for path in made(verdict.FILE, verdict.REPORT)],
         ),
     ]

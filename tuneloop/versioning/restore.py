@@ -1,6 +1,5 @@
 """Brings back a file as it once was, from wherever a copy is left."""
 
-import hashlib
 import shutil
 import subprocess
 from collections.abc import Callable, Sequence
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tuneloop.errors import RunError
-from tuneloop.files import clone
+from tuneloop.files import clone, sha256_of
 from tuneloop.project import Project
 from tuneloop.registry.lineage import InputFile
 from tuneloop.versioning.commit import repository
@@ -25,7 +24,7 @@ def restore(project: Project, files: Sequence[InputFile], commit: str | None, fo
                 raise RunError(f"The version's lineage names {file.path}, which is outside its project.")
             target.parent.mkdir(parents=True, exist_ok=True)
             fetch(file, target)
-            if _sha256(target) != file.sha256:
+            if not target.is_file() or sha256_of(target) != file.sha256:
                 target.unlink(missing_ok=True)
                 missing.append(file)
         return missing
@@ -56,10 +55,3 @@ def _from_dvc(store: Any, file: InputFile, target: Path) -> None:
     if file.md5 and store.exists(file.md5):
         with store.fs.open(store.oid_to_path(file.md5), "rb") as kept, target.open("wb") as copy:
             shutil.copyfileobj(kept, copy)
-
-
-def _sha256(path: Path) -> str | None:
-    if not path.is_file():
-        return None
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()

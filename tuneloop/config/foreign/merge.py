@@ -6,7 +6,7 @@ from typing import Any
 
 from tuneloop.config.foreign import accelerate_yaml, deepspeed_json
 from tuneloop.config.foreign.findings import ACCUMULATION, WORLD_SIZE, Findings, Wish
-from tuneloop.config.schema import LaunchParams
+from tuneloop.config.launch import LaunchParams
 from tuneloop.config.sections import lookup, writable
 from tuneloop.errors import ParamsError
 

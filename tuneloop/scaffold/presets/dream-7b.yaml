@@ -1,5 +1,5 @@
-# Dream 7B from scratch on ten million streamed documents, with FSDP on 24 machines of eight GPUs.
-# This preset has not been run. Set launch.rendezvous to the first machine, and run `tuneloop join` on the others.
+# Dream 7B from scratch on ten million streamed documents, with FSDP on 24 Slurm nodes of eight GPUs.
+# This preset has not been run. Add your partition and account to launch.slurm.
 # Dream's own code predates transformers 5. If it does not load, name Qwen/Qwen2.5-7B, whose layout it has.
 recipe: diffusion
 model: {name: Dream-org/Dream-v0-Base-7B, from_scratch: true, trust_remote_code: true}
@@ -20,4 +20,4 @@ train:
   lr_schedule: cosine
   validation_steps: 0.05
   checkpoint_steps: 0.05
-launch: {nodes: 24, processes: 8, micro_batch_size: 16, rendezvous: "first-machine:29500"}
+launch: {backend: slurm, nodes: 24, processes: 8, micro_batch_size: 16, evaluation: backend, slurm: {gpus: 8, time: 24h}}

@@ -1,0 +1,65 @@
+"""Copies a job's log from CloudWatch into its folder, as its workers would have written it on a shared disk."""
+
+import logging
+import re
+from typing import Any
+
+from pydantic import ValidationError
+
+from tuneloop.aws.connection import asking, tolerating
+from tuneloop.errors import RunError
+from tuneloop.launch.job import EVENTS, JobFolder
+from tuneloop.launch.sagemaker.layout import EVENT
+
+log = logging.getLogger(__name__)
+
+GROUP = "/aws/sagemaker/TrainingJobs"
+HOST = re.compile(r"/algo-(\d+)")
+
+
+class CloudWatch:
+    def __init__(self, client: Any, job_name: str, folder: JobFolder) -> None:
+        self.client, self.job_name, self.folder = client, job_name, folder
+        self.places: dict[str, dict[str, str]] = {}
+        self.warned = False
+        # It is read from its start, so a copy that an earlier run made would be doubled.
+        for file in [folder.events_file, *folder.path.glob("workers*.log")]:
+            file.write_bytes(b"")
+
+    def copy(self) -> None:
+        """A log that cannot be read is no reason to end a training."""
+        try:
+            with asking(f"The log of {self.job_name}", "CloudWatch"), tolerating("ResourceNotFoundException"):
+                pages = self.client.get_paginator("describe_log_streams").paginate(
+                    logGroupName=GROUP, logStreamNamePrefix=f"{self.job_name}/"
+                )
+                # A node has a new stream after each interruption, named for the time.
+                for stream in sorted(each["logStreamName"] for page in pages for each in page["logStreams"]):
+                    self._copy(stream)
+        except RunError as error:
+            if not self.warned:
+                log.warning("%s The job goes on, and its metrics are recorded when it ends.", error)
+            self.warned = True
+
+    def _copy(self, stream: str) -> None:
+        host = HOST.search(stream)
+        with self.folder.log_of(int(host[1]) - 1 if host else 0).open("a", encoding="utf-8", errors="replace") as copy:
+            while True:
+                place = self.places.get(stream, {})
+                page = self.client.get_log_events(logGroupName=GROUP, logStreamName=stream, startFromHead=True, **place)
+                for line in (line for each in page["events"] for line in each["message"].rstrip("\n").split("\n")):
+                    if not self._is_event(line):
+                        print(line, file=copy)
+                # A page may be empty before the end, which shows only as the same token again.
+                self.places[stream] = {"nextToken": page["nextForwardToken"]}
+                if self.places[stream] == place:
+                    return
+
+    def _is_event(self, line: str) -> bool:
+        if not line.startswith(EVENT):
+            return False
+        try:
+            self.folder.emit(EVENTS.validate_json(line.removeprefix(EVENT)))
+        except ValidationError:
+            return False
+        return True

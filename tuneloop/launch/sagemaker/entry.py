@@ -1,0 +1,103 @@
+"""What each of a job's containers runs."""
+
+import argparse
+import json
+import os
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+from pkgutil import resolve_name
+
+from tuneloop.aws.connection import asking, client
+from tuneloop.aws.folders import Folder, Parcel
+from tuneloop.console import redact
+from tuneloop.errors import InputError, TransientError, TuneloopError
+from tuneloop.files import Tail
+from tuneloop.launch.job import Failure, Job, JobFolder
+from tuneloop.launch.node import run_node
+from tuneloop.launch.sagemaker.layout import CHANNELS, EVENT, FAILURES, JOB, ORDER, OUTPUT, Order
+from tuneloop.launch.stopping import StopRequest
+
+NAME_SECONDS = 300
+"""How long the first host's name may take to become known."""
+
+
+class Container:
+    def __init__(self, root: Path, scratch: Path) -> None:
+        config = json.loads((root / "input/config/resourceconfig.json").read_bytes())
+        # By length first, which puts algo-2 before algo-10.
+        self.hosts = sorted(config["hosts"], key=lambda host: (len(host), host))
+        self.node, self.interface = self.hosts.index(config["current_host"]), config["network_interface_name"]
+        order = Order.read(root / CHANNELS / JOB / ORDER)
+        job: Job = resolve_name(order.kind).read(JobFolder(root / CHANNELS / JOB).job_file)
+        self.job = job.moved(lambda folder, _: root / folder).working_in(scratch)
+        self.folder, self.remote = JobFolder(scratch / "attempt"), Folder(order.folder)
+        self.log = Tail(self.folder.log_of(self.node))
+        os.environ.setdefault("HF_HOME", str(scratch / "huggingface"))
+
+    def run(self, port: int, end: StopRequest) -> tuple[int, Failure | None]:
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, self.interface)
+        self._fetch_secrets()
+        if not self.node:
+            # From before an interruption.
+            (self.remote / FAILURES).remove()
+        self.job.output.mkdir()
+        self.folder.create(self.job)
+        status, failure = run_node(self.job, self.folder, self.node, f"{self._first_host()}:{port}", end, self._print)
+        if not status and not self.node:
+            (self.remote / OUTPUT).send(Parcel.of(self.job.output))
+        return status, failure
+
+    def _fetch_secrets(self) -> None:
+        assert self.job.launch.sagemaker
+        for name, secret in self.job.launch.sagemaker.secrets.items():
+            with asking(f"launch.sagemaker.secrets.{name}", "Secrets Manager", InputError):
+                found = client("secretsmanager").get_secret_value(SecretId=secret)
+            if "SecretString" not in found:
+                raise InputError(f"launch.sagemaker.secrets.{name}: {secret} is binary. Store it as plain text.")
+            os.environ[name] = found["SecretString"]
+
+    def _first_host(self) -> str:
+        deadline = time.monotonic() + NAME_SECONDS
+        while True:
+            try:
+                return socket.gethostbyname(self.hosts[0]) if len(self.hosts) > 1 else "127.0.0.1"
+            except socket.gaierror as error:
+                if time.monotonic() > deadline:
+                    raise TransientError(f"The job's first host, {self.hosts[0]}, cannot be found: {error}.") from error
+                time.sleep(1)
+
+    def _print(self) -> None:
+        """SageMaker sends it to CloudWatch."""
+        sys.stdout.buffer.writelines([*self.log.lines(), *(EVENT.encode() + e for e in self.folder.events.lines())])
+        sys.stdout.flush()
+
+
+def main(root: Path, port: int) -> int:
+    end, container = StopRequest().listen(), None
+    try:
+        # On SageMaker, this is on the job's volume.
+        container = Container(root, Path(tempfile.mkdtemp(prefix="tuneloop-")))
+        status, failure = container.run(port, end)
+    except Exception as error:  # noqa: BLE001
+        traceback.print_exc()
+        status = error.exit_code if isinstance(error, TuneloopError) else 1
+        failure = Failure.of(error, container.node * container.job.launch.processes if container else 0)
+    if failure:
+        print(reason := redact(failure.message))
+        (root / "output").mkdir(exist_ok=True)
+        (root / "output/failure").write_text(reason, encoding="utf-8")
+        if container and failure.cause != "stopped":
+            (container.remote / FAILURES).write(f"{failure.rank}.json", failure)
+    return status
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--root", type=Path, required=True)
+    parser.add_argument("--port", type=int, default=29500, help="at which the nodes meet")
+    sys.exit(main(**vars(parser.parse_args())))

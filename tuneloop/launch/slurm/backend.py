@@ -1,0 +1,107 @@
+"""Submits a job to Slurm, and follows it."""
+
+import logging
+from pathlib import Path
+
+from tuneloop.errors import OutOfMemory, ParamsError, RunError, TransientError, TuneloopError
+from tuneloop.files import Tail, write_atomically
+from tuneloop.launch.detached import Detached, State
+from tuneloop.launch.diagnosis import as_error, ending
+from tuneloop.launch.job import Job, JobFolder
+from tuneloop.launch.slurm import script
+from tuneloop.launch.slurm.commands import slurm
+
+log = logging.getLogger(__name__)
+
+ENDINGS: dict[str, tuple[type[TuneloopError], str]] = {
+    "BOOT_FAIL": (TransientError, "could not boot a node."),
+    "NODE_FAIL": (TransientError, "lost a node."),
+    "PREEMPTED": (TransientError, "was pre-empted."),
+    "OUT_OF_MEMORY": (OutOfMemory, "ran out of memory. To ask for more, add --mem to launch.slurm.directives."),
+    "CANCELLED": (RunError, "was cancelled. The same command goes on from where it stopped."),
+    "DEADLINE": (RunError, "could not meet its deadline."),
+    "REVOKED": (RunError, "was moved to another cluster, where it cannot be followed."),
+}
+"""Beside COMPLETED, FAILED and TIMEOUT. In any other state a job has not ended."""
+
+
+class SlurmBackend(Detached):
+    scheduler = "Slurm"
+
+    def __init__(self, job: Job, folder: JobFolder) -> None:
+        # The stage's own output folder does not outlast a killed flow.
+        changes = {"launch": script.as_run(job), "output": folder.path / "output"}
+        super().__init__(job.model_copy(update=changes), folder)
+        self.printed, self.id = Tail(folder.path / script.LOG), ""
+
+    @property
+    def title(self) -> str:
+        return f"Slurm job {self.id or self.name}"
+
+    def preview(self) -> str:
+        return script.script(self.job, self.folder, self.name)
+
+    def take_up(self, wanted: Job) -> bool:
+        return super().take_up(wanted.model_copy(update={"launch": script.as_run(wanted)}))
+
+    def submit(self) -> None:
+        self.job.output.mkdir()
+        self.job.write(self.folder.job_file)
+        write_atomically(file := self.folder.path / "job.sbatch", self.preview())
+        options = dict(script.options(self.job, self.folder, self.name))
+        outranking = frozenset(name for option, name in script.VARIABLES.items() if option in options)
+        try:
+            self.id = slurm("sbatch", "--parsable", str(file), ours=outranking).splitlines()[-1].partition(";")[0]
+        except TransientError:
+            raise
+        except RunError as error:
+            self.file.unlink()
+            raise ParamsError(f"launch.slurm: {error} The script is {file}.") from error
+        log.info("Submitted %s. Its logs are in %s.", self.title, self.folder.path)
+        if self.job.launch.device == "auto" and not any(option.startswith(("gres", "tres")) for option in options):
+            log.warning("It asks for no GPU. Set launch.slurm.gpus, or launch.device to cpu.")
+
+    def look(self) -> State:
+        """By name, which is known even if the flow was killed while it submitted the job."""
+        wanted = ["--all", "--me", "--states=all", f"--name={self.name}"]
+        if not (listed := slurm("squeue", *wanted, "--noheader", "--format=%i %T %r")):
+            return self._forgotten()
+        self.id, state, reason = listed.splitlines()[0].split(maxsplit=2)
+        text = state.lower().replace("_", " ")
+        if state == "COMPLETED" and self.folder.succeeded():
+            return State(text, ended=True)
+        if state in ("COMPLETED", "FAILED"):
+            return State(text, True, self._failure(RunError, f"{text} before its workers did ({reason})."))
+        if state == "TIMEOUT":
+            kind: type[TuneloopError] = TransientError if self.folder.stop_file.exists() else RunError
+            mend = "launch.slurm.notice" if self.folder.stop_file.exists() else "launch.slurm.time"
+            return State("out of time", True, kind(f"{self.title} reached its time limit. Raise {mend}."))
+        if state in ENDINGS:
+            kind, what = ENDINGS[state]
+            return State(text, True, kind(f"{self.title} {what}"))
+        return State(text if reason == "None" else f"{text} ({reason})")
+
+    def relay(self) -> None:
+        for line in self.printed.lines():
+            log.info("slurm: %s", line.decode(errors="replace").rstrip())
+
+    def cancel(self) -> None:
+        slurm("scancel", "--quiet", self.id)
+
+    def collect(self, output: Path) -> None:
+        self.file.unlink()
+        for entry in self.job.output.iterdir():
+            entry.rename(output / entry.name)
+
+    def _forgotten(self) -> State:
+        """Slurm drops a job some minutes after its end, and only its folder can tell how that was."""
+        if self.folder.succeeded():
+            return State("completed", ended=True)
+        return State("unknown to Slurm", True, self._failure(TransientError, "is gone, and left no result."))
+
+    def _failure(self, kind: type[TuneloopError], what: str) -> TuneloopError:
+        if failure := self.folder.first_failure():
+            return as_error(self.job, self.folder, failure)
+        if not self.printed.path.exists():
+            return kind(f"{self.title} {what} It wrote no log: check that the nodes see {self.folder.path}.")
+        return kind(f"{self.title} {what} It ended with:\n{ending(self.printed.path.read_text(errors='replace'))}")

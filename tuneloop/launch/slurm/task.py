@@ -1,0 +1,45 @@
+"""What the batch script runs on the nodes."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from pkgutil import resolve_name
+
+from tuneloop.config.operation import duration
+from tuneloop.launch.job import JobFolder
+from tuneloop.launch.launchers import free_port
+from tuneloop.launch.node import run_node
+from tuneloop.launch.slurm.commands import slurm
+from tuneloop.launch.stopping import StopRequest
+
+
+def meet() -> None:
+    """The script runs on the job's first node, which is where the others come to."""
+    name = os.environ["SLURMD_NODENAME"]
+    address = re.search(r"\bNodeAddr=(\S+)", slurm("scontrol", "show", "node", name))
+    print(f"{address[1] if address else name}:{free_port()}")
+
+
+def work(kind: str, path: str, rendezvous: str) -> int:
+    end, folder = StopRequest().listen(), JobFolder(Path(path))
+    job = resolve_name(kind).read(folder.job_file)
+    # A pre-emption signals torchrun too, which would allow a checkpoint only 30 s.
+    patience = max(30, int(duration(job.launch.slurm.notice or 1).total_seconds()))
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(patience))
+    status, failure = run_node(job, folder, int(os.environ["SLURM_NODEID"]), rendezvous, end, lambda: None)
+    if failure:
+        folder.record(failure)
+    return status
+
+
+def requeue() -> None:
+    """A job that was cancelled gets the same signal as one that is pre-empted, and must stay cancelled."""
+    job = os.environ["SLURM_JOB_ID"]
+    if slurm("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T") == "RUNNING":
+        print("The job is out of time or pre-empted, and is requeued.", flush=True)
+        slurm("scontrol", "requeue", job)
+
+
+if __name__ == "__main__":
+    sys.exit(globals()[sys.argv[1]](*sys.argv[2:]))

@@ -1,0 +1,120 @@
+"""What a run would do, and why. Nothing is trained, submitted, uploaded or registered."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from tuneloop import needs
+from tuneloop.base_model import Pretrained
+from tuneloop.cache.store import Output, Work
+from tuneloop.config import chains
+from tuneloop.config.params import Params
+from tuneloop.errors import NoSuchVersion
+from tuneloop.launch.job import Job
+from tuneloop.launch.supervisor import next_attempt, submitted
+from tuneloop.project import Project
+from tuneloop.stages import evaluate, prepare, train
+from tuneloop.stages.announce import announce_notes
+from tuneloop.stages.run import PipelineRun
+from tuneloop.training.job import MODEL
+from tuneloop.versioning.graph import STAGES
+
+log = logging.getLogger(__name__)
+
+NAMED = 6
+
+
+class Plan(BaseModel):
+    action: Literal["run", "cached", "undecided"]
+    reason: str
+    launch: str | None = None
+    """The command, batch script or job request."""
+
+
+def rehearse(
+    project: Project, names: Sequence[str], overrides: Sequence[str], force: bool, promote: bool
+) -> dict[str, dict[str, Plan]]:
+    """`names` are in the order of their chain."""
+    found: dict[str, dict[str, Plan]] = {}
+    for name in names:
+        try:
+            found[name] = _pipeline(project, name, overrides, force, promote)
+        except NoSuchVersion as error:
+            if error.name not in found:
+                raise
+            found[name] = dict.fromkeys(STAGES, Plan(action="undecided", reason=f"{error.name} has no champion yet"))
+        for other in chains.upstream_of(Params.read(project.params_file), name, overrides):
+            if promote and other in found and found[other]["register"].action != "cached":
+                unsure = Plan(action="undecided", reason=f"it runs if {other} gets a new champion")
+                found[name] = {key: unsure if plan.action == "cached" else plan for key, plan in found[name].items()}
+    return found
+
+
+def _pipeline(project: Project, name: str, overrides: Sequence[str], force: bool, promote: bool) -> dict[str, Plan]:
+    with project.working() as scratch:
+        run = announce_notes(PipelineRun(project, name, overrides, force, promote))
+        plans = _stages(run, scratch)
+    if run.params.publish and run.promote:
+        plans["publish"] = Plan(action="run", reason=f"the champion goes to {run.params.publish}, unless it is there")
+    return plans
+
+
+def _stages(run: PipelineRun, scratch: Path) -> dict[str, Plan]:
+    work = prepare.plan(run)
+    plans = {"prepare": _plan(run, work)}
+    # Training is named by the prepared rows, so they are made even for this, and thrown away.
+    data = run.store.peek(work) or run.store.build_in(work, scratch / "prepared")
+
+    work = train.plan(run, data)
+    plans["train"], model = _plan(run, work), run.store.peek(work)
+    if plans["train"].action == "run":
+        for problem in needs.unmet(run.params):
+            log.warning("%s", problem)
+        workplace = train.workplace_of(run, work.fingerprint)
+        _show(plans["train"], train.job_for(run, data, scratch, workplace), workplace)
+    if not model:
+        later = Plan(action="run", reason="there will be a new model")
+        return plans | {"evaluate": later, "register": later}
+
+    work = evaluate.plan(run, data, model)
+    plans["evaluate"], scores = _plan(run, work), run.store.peek(work)
+    if plans["evaluate"].action == "run":
+        folder, subject = model.path / MODEL, evaluate.candidate(run, model)
+        job = evaluate.job_for(run, data, subject, Pretrained(location=str(folder)), folder, scratch)
+        _show(plans["evaluate"], job, evaluate.workplace_of(run, work.fingerprint))
+    return plans | {"register": _registering(run, data, model, scores)}
+
+
+def _plan(run: PipelineRun, work: Work) -> Plan:
+    if run.force:
+        return Plan(action="run", reason="it is forced")
+    if run.store.peek(work):
+        return Plan(action="cached", reason="its output is stored")
+    if (changed := run.store.changes(work)) is None:
+        return Plan(action="run", reason="it has not been run here")
+    if not changed:
+        return Plan(action="run", reason="its output is damaged or gone")
+    more = f" and {len(changed) - NAMED} more" * (len(changed) > NAMED)
+    return Plan(action="run", reason=f"changed: {', '.join(changed[:NAMED])}{more}")
+
+
+def _show(plan: Plan, job: Job, workplace: Path) -> None:
+    plan.launch = next_attempt(job, workplace).preview()
+    for earlier in submitted(type(job), workplace):
+        plan.reason += f"; it first looks for {earlier.title}, which an earlier run submitted"
+
+
+def _registering(run: PipelineRun, data: Output, model: Output, scores: Output | None) -> Plan:
+    if not scores:
+        return Plan(action="run", reason="there will be new scores")
+    # Imported late, since MLflow takes seconds to load.
+    from tuneloop.registry.connection import Connection
+    from tuneloop.registry.versions import Versions
+    from tuneloop.stages.register import Candidate
+
+    if version := Candidate(run, data, model, scores, Versions(Connection(run.project), run.name)).judged():
+        return Plan(action="cached", reason=f"version {version.version} has been judged")
+    return Plan(action="run", reason="it is forced" if run.force else "the registry has no verdict to repeat")
