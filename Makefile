@@ -1,8 +1,10 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
-INSTALL = .venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
-# These start, kill and restart real workers, which takes a third of all the time. `make test ALL=1` runs them too.
-PROCESS_TESTS = tests/test_kills.py tests/test_launchers.py
+# Most of the libraries' modules are never imported, so each is compiled only when it is.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL = .venv/bin/python -m pip install --quiet --no-compile --disable-pip-version-check --constraint requirements.lock
+# These start, kill and restart real workers, which takes half of all the time. `make test ALL=1` runs them too.
+PROCESS_TESTS = tests/test_kills.py tests/test_launchers.py tests/test_containers.py tests/test_stack.py
 
 .PHONY: run test lint lock
 
@@ -35,7 +37,8 @@ lock: .venv/.installed-dev
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/.installed
 
-# The S3 store of the tests.
+# The tests' S3 store, and the validator of the Compose file.
 .venv/bin/minio: | .venv/bin/python
-	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/minio --override-channels --channel conda-forge minio-server
-	ln -s ../minio/bin/minio $@
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/programs --override-channels --channel conda-forge \
+		minio-server docker-compose
+	ln -sf ../programs/bin/docker-compose ../programs/bin/minio .venv/bin/

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import sys
+import uuid
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +19,9 @@ os.environ.update(
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing-secret",
     AWS_ENDPOINT_URL="http://127.0.0.1:1",
-    AWS_CONFIG_FILE=os.devnull,
+    # dvc-s3 insists on a real file.
+    AWS_CONFIG_FILE=str(Path(__file__).parent / "support/aws-config"),
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     AWS_EC2_METADATA_DISABLED="true",
     GIT_AUTHOR_NAME="test",
     GIT_AUTHOR_EMAIL="test@example.invalid",
@@ -115,9 +118,9 @@ def prefect(prefect_server, monkeypatch):
 @pytest.fixture(scope="session")
 def s3_port(tmp_path_factory):
     from tests.support.s3 import minio
+    from tests.support.services import require
 
-    if not shutil.which("minio"):
-        pytest.skip("needs MinIO, which `make test` installs where there is micromamba")
+    require(shutil.which("minio"), "needs MinIO, which `make test` installs where there is micromamba")
     with minio(tmp_path_factory.mktemp("minio")) as port:
         yield port
 
@@ -128,6 +131,13 @@ def s3(s3_port, monkeypatch):
 
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{s3_port}")
     return boto3.client("s3")
+
+
+@pytest.fixture
+def bucket(s3):
+    """The URL of an empty one."""
+    s3.create_bucket(Bucket=(name := f"test-{uuid.uuid4().hex[:8]}"))
+    return f"s3://{name}"
 
 
 @pytest.fixture

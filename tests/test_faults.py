@@ -115,7 +115,7 @@ def test_a_second_signal_may_come_at_any_point_in_the_handling_of_the_first():
         signal.raise_signal(signal.SIGTERM)
         return interrupt
 
-    request.listen(signal.SIGTERM)
+    request.listen()
     sys.settrace(interrupt)
     try:
         signal.raise_signal(signal.SIGTERM)

@@ -18,8 +18,6 @@ from tests.support.waiting import eventually
 from tests.test_foreign_files import ACCELERATE
 from tuneloop.launch.job import JobFolder
 from tuneloop.launch.tether import Tethered
-from tuneloop.stages import baseline
-from tuneloop.stages.run import PipelineRun
 from tuneloop.training.job import Summary
 
 
@@ -90,9 +88,7 @@ def test_a_killed_flow_and_a_killed_worker_end_in_the_weights_of_an_undisturbed_
     first.process.kill()
     first.leaves_nothing_behind()
 
-    # Scoring the base model is no part of this test, and would start two more workers.
-    run = PipelineRun(lab.project, "tiny", ["launch={backend: inline}"])
-    baseline.score(run, *lab.until("prepare"), lab.versions, None)
+    lab.score_base_model()
     second = start(lab, "run", "--json")
     kill_in_mid_checkpoint(lab, second.after_step(12))
     assert "ended by signal 9" in second.result()[1]

@@ -8,6 +8,9 @@ import psutil
 from tests.support.waiting import eventually
 from tuneloop.launch.job import JobFolder
 
+# To be stopped part-way by a scheduler, and tame enough that rounding does not grow over its steps.
+LONG_ENOUGH = {"steps": 60, "batch_size": 4, "learning_rate": 0.001, "epsilon": 1e-4, "validation_steps": 999}
+
 
 def on_two_ranks(lab, **train):
     train = {"steps": 32, "checkpoint_steps": 2, "validation_steps": 99, "batch_size": 4, **train}

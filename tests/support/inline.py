@@ -18,6 +18,9 @@ WORK = {EvaluateJob: evaluate, TrainJob: train, Jobs: train_all}
 
 
 class InlineBackend(Backend):
+    def preview(self):
+        return "inline"
+
     def start(self):
         self.folder.log_of(0).touch()
         job, self.status = type(self.job).read(self.folder.job_file), 0

@@ -19,6 +19,7 @@ from tuneloop.project import Project
 from tuneloop.registry.connection import Connection
 from tuneloop.registry.versions import BUNDLE, Versions
 from tuneloop.scaffold.samples import preference_row, summary_row
+from tuneloop.stages import baseline
 from tuneloop.stages.direct import run_stages
 from tuneloop.stages.run import PipelineRun
 from tuneloop.training.job import Summary
@@ -26,6 +27,7 @@ from tuneloop.versioning.setup import add_data, init_dvc
 
 REPOSITORY = Path(__file__).parents[2]
 NAME = "tiny"
+INLINE = "launch={backend: inline, device: cpu}"
 
 
 def tickets(count, seed=0):
@@ -138,6 +140,10 @@ class Lab:
 
     def run(self, *overrides, **options):
         return run_stages(PipelineRun(self.project, NAME, overrides, **options))[1]
+
+    def score_base_model(self):
+        """In this process, where that is no part of a test, and would start one more worker."""
+        baseline.score(PipelineRun(self.project, NAME, [INLINE]), *self.until("prepare"), self.versions, None)
 
     def ran(self, *overrides, **options):
         return [stage for stage, state in self.run(*overrides, **options).stages.items() if state == "ran"]

@@ -10,7 +10,8 @@ from threading import Thread
 def faulty_line(port, after=2**30):
     """Gives a server whose every connection to `port` breaks once it has brought back that many bytes.
 
-    While `down` is set, it brings back none.
+    While `down` is set, it brings back none. It drops whatever is sent beyond `allowed` bytes in all, and `garble` is
+    applied to each piece that is sent.
     """
 
     class Relay(BaseRequestHandler):
@@ -26,11 +27,15 @@ def faulty_line(port, after=2**30):
         def forward(self, store):
             with suppress(OSError):
                 while data := self.request.recv(2**16):
-                    store.sendall(data)
+                    line.sent += len(data)
+                    if line.sent > line.allowed:
+                        return store.shutdown(socket.SHUT_RDWR)
+                    store.sendall(line.garble(data))
+            return None
 
     with ThreadingTCPServer(("127.0.0.1", 0), Relay) as line:
         line.daemon_threads, line.cuts, line.url = True, 0, f"http://127.0.0.1:{line.server_address[1]}"
-        line.down = False
+        line.down, line.sent, line.allowed, line.garble = False, 0, 2**60, lambda data: data
         Thread(target=line.serve_forever, daemon=True).start()
         yield line
         line.shutdown()

@@ -5,7 +5,7 @@ from unittest import mock
 
 from tests.support.lab import NAME, REPOSITORY
 from tests.support.queue_worker import Jobs
-from tuneloop.config.schema import LaunchParams
+from tuneloop.config.launch import LaunchParams
 from tuneloop.launch.supervisor import run_job
 from tuneloop.stages.run import PipelineRun
 from tuneloop.stages.train import job_for

@@ -1,6 +1,7 @@
 """A training worker that takes several jobs in turn, so that a matrix pays once for starting its processes."""
 
 import sys
+from dataclasses import replace
 
 from tuneloop.launch.job import Job
 from tuneloop.launch.world import describe, serve
@@ -18,7 +19,12 @@ class Jobs(Job):
 def train_all(queue, world):
     for job in queue.jobs:
         try:
-            train(job, world)
+            if job.vault:
+                # Each rank stands for a machine with a disk of its own.
+                own = job.model_copy(update={"workplace": job.workplace / str(world.rank)})
+                train(own, replace(world, ranks_on_disk=1))
+            else:
+                train(job, world)
         except Exception as error:
             raise RuntimeError(f"{job.output.name}: {describe(error, world.rank).message}") from error
         world.barrier()

@@ -1,0 +1,96 @@
+"""SageMaker's real entry point, as processes whose only common ground is S3."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.commands import LONG_ENOUGH
+from tests.support.lab import NAME, Lab
+from tests.support.queue import job, run_together
+from tests.support.sagemaker import services
+from tests.support.waiting import eventually
+from tests.test_sagemaker import on_sagemaker
+from tuneloop.aws.folders import Folder
+from tuneloop.errors import ParamsError
+from tuneloop.launch import detached
+from tuneloop.launch.job import JobFolder
+from tuneloop.training.job import Summary
+
+
+@pytest.fixture
+def cloud(tmp_path, s3, monkeypatch):
+    monkeypatch.setattr(detached, "LONGEST_PAUSE", 0.5)
+    with services(tmp_path / "cloud", monkeypatch) as server:
+        server.runs = True
+        yield server
+
+
+def test_two_nodes_are_interrupted_resume_and_deliver_a_model_that_is_registered(lab, cloud, bucket, tmp_path):
+    local = Lab(tmp_path / "local", lab.models).set(train=LONG_ENOUGH)
+    local.train()
+    lab.reward("return len(__import__('os').environ.get('HF_TOKEN', ''))")
+    lab.set(train=LONG_ENOUGH | {"deepspeed": {"stage": 3}, "export_each_epoch": True})
+    lab.set(evaluate={"metrics": "rewards:score"}).score_base_model()
+    cloud.secrets["hub"] = "hunter2"
+    on_sagemaker(lab, bucket, spot=True, secrets={"HF_TOKEN": "hub"})
+    lab.set(launch={"nodes": 2, "threads": 1, "evaluation": "backend"})
+
+    def has_reported():
+        assert not running.done(), running.result()
+        files = lab.project.workplace(NAME).glob("train-*/attempt-1/events.jsonl")
+        return any(event.kind == "step" for file in files for event in JobFolder(file.parent).new_events())
+
+    with ThreadPoolExecutor() as thread:
+        running = thread.submit(lab.run)
+        eventually(has_reported, 240)
+        [training] = cloud.jobs.values()
+        assert training.interrupt() == [1, 1]
+        for root in training.roots:
+            assert "saved a checkpoint" in (root / "output/failure").read_text()
+            shutil.rmtree(root / "tmp")
+        training.start()
+        result = running.result(300)
+
+    assert (result.promoted, result.metrics["score"], len(cloud.jobs)) == (True, len("hunter2"), 2)
+    launches = Summary.read(lab.artifacts / "training.json").history.launches
+    assert [(launch.processes, launch.first_step > 1) for launch in launches] == [(2, False), (2, True)]
+    assert lab.column("loss") == pytest.approx(local.column("loss"), rel=1e-4)
+    assert len(list(lab.artifacts.glob("epochs/*/model.safetensors"))) == 3
+    assert [name for name in Folder(f"{bucket}/jobs").sizes() if name.endswith(".safetensors")] == [
+        f"{training.name}/output/model/model.safetensors"
+    ]
+    assert not [name for name in Folder(bucket).sizes() if "/checkpoints/" in name]
+    assert "hunter2" not in "".join(f"{made.request}" for made in cloud.jobs.values())
+
+
+def test_a_failures_status_and_reason_are_passed_on(lab, cloud, bucket):
+    with pytest.raises(ParamsError, match=r"secrets\.HF_TOKEN: Secrets Manager answered ResourceNotFound"):
+        on_sagemaker(lab, bucket, secrets={"HF_TOKEN": "gone"}).train()
+    [failed] = cloud.jobs.values()
+    assert failed.state["FailureReason"].startswith("AlgorithmError: launch.sagemaker.secrets.HF_TOKEN")
+    assert failed.state["FailureReason"].endswith("exit code: 2")
+
+
+def test_other_strategies_and_recipes_resume_with_no_shared_disk(tmp_path, models, bucket):
+    setups = {
+        "stream": lambda lab: lab.on_text("pretrain", 12, streaming=True).set(model={"from_scratch": True}),
+        "dpo": lambda lab: lab.on_pairs("dpo").set(train={"strategy": "fsdp"}),
+        "best": lambda lab: lab.set(train={"deepspeed": {"stage": 2}, "early_stopping": 9, "learning_rate": 0.3}),
+    }
+    jobs = {}
+    for name, setup in setups.items():
+        lab = Lab(tmp_path / name, models).use("gpt2").set(launch={"processes": 2})
+        setup(lab.set(train={"lr_schedule": "constant", "warmup": 0, "validation_steps": 1, "keep_checkpoints": 1}))
+        # dpo scores only the pairs that its run will meet, and one step of 60 meets them all.
+        lab.set(train={"batch_size": 60 if name == "dpo" else 4})
+        for part, steps, vault in (("whole", 4, None), ("begun", 2, name), ("resumed", 4, name)):
+            made = job(lab, lab.root / part, f"train.steps={steps}")
+            jobs[name, part] = made.model_copy(update={"vault": vault and f"{bucket}/{vault}"})
+    run_together(list(jobs.values()), tmp_path, processes=2)
+    for name in setups:
+        whole, resumed = (Summary.read(jobs[name, part].output / "training.json") for part in ("whole", "resumed"))
+        assert (resumed.weights_sha256, resumed.history.launches[-1].first_step) == (whole.weights_sha256, 3)
+        kept = {f"step-{step:08}" for step in (4, resumed.history.best.step)}
+        assert {*Folder(f"{bucket}/{name}/checkpoints").whole_folders()} == kept
+    assert resumed.exported_step < 4, "an earlier checkpoint must have been fetched"

@@ -1,0 +1,156 @@
+"""Publishing, DVC's remote and MLflow's artifacts, against MinIO."""
+
+import json
+import os
+import shutil
+from random import Random
+
+import pytest
+from prefect.client.orchestration import get_client
+
+from tests.support.lab import NAME, Lab, shell
+from tests.support.line import faulty_line
+from tests.support.waiting import eventually
+from tests.test_flow import latest_tasks
+from tuneloop.aws import bucket_and_key, folders
+from tuneloop.aws.folders import Damaged, Folder, Parcel
+from tuneloop.errors import ParamsError, RunError, TransientError
+from tuneloop.flows import retrain
+from tuneloop.registry.publishing import POINTER, Pointer
+from tuneloop.training.export import weights_sha256
+
+PART = 5 * 2**20
+
+
+@pytest.fixture
+def line(s3, s3_port, monkeypatch):
+    with faulty_line(s3_port) as line:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", line.url)
+        yield line
+
+
+@pytest.fixture
+def parcel(tmp_path, monkeypatch):
+    monkeypatch.setattr(folders, "PART_BYTES", PART)
+    for name, size in {"large.bin": 2 * PART + 1, "a folder/é 100%+.txt": 10, "empty": 0}.items():
+        (file := tmp_path / "sent" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(Random(0).randbytes(size))
+    return Parcel.of(tmp_path / "sent")
+
+
+def test_a_folder_goes_in_parts_and_only_what_changed_goes_again(parcel, bucket, s3, line, tmp_path):
+    (folder := Folder(f"{bucket}/x")).send(parcel)
+    assert s3.head_object(Bucket=folder.bucket, Key="x/large.bin")["ETag"].endswith('-3"')
+    (parcel.root / "a folder/é 100%+.txt").write_bytes(b"same size!")
+    line.sent = 0
+    folder.send(changed := Parcel.of(parcel.root))
+    assert line.sent < 20_000
+    folder.fetch(tmp_path / "fetched")
+    assert Parcel.of(tmp_path / "fetched").files == changed.files != parcel.files
+
+    s3.put_object(Bucket=folder.bucket, Key="x/empty", Body=b"?")
+    with pytest.raises(Damaged, match="does not match"):
+        folder.fetch(tmp_path / "again")
+
+
+def test_bytes_that_change_on_the_way_are_refused(parcel, bucket, line, s3):
+    line.garble = lambda data: data[:-1] + bytes([data[-1] ^ 1]) if len(data) > 10_000 else data
+    with pytest.raises(TransientError, match=r"Mismatch|BadDigest"):
+        (folder := Folder(bucket)).send(parcel)
+    assert not {"large.bin", "manifest.json"} & folder.sizes().keys()
+    assert "Uploads" not in s3.list_multipart_uploads(Bucket=folder.bucket)
+
+
+def test_listings_are_paged(parcel, bucket):
+    (folder := Folder(bucket)).send(parcel)
+    folder.s3.meta.events.register(
+        "provide-client-params.s3.ListObjectsV2", lambda params, **_: params.update(MaxKeys=1)
+    )
+    assert folder.sizes().keys() == {*parcel.files, "manifest.json"}
+
+
+def test_a_manifest_cannot_name_a_file_outside_its_folder(bucket, tmp_path):
+    with pytest.raises(Damaged, match="outside itself"):
+        Folder(bucket).download(["../above"], tmp_path / "here")
+
+
+def published(bucket, folder):
+    """The version that a reader of the bucket gets, checked against the pointer."""
+    pointer = Folder(f"{bucket}/models/{NAME}").read(POINTER, Pointer)
+    shutil.rmtree(folder, ignore_errors=True)
+    Folder(pointer.url).fetch(folder)
+    assert weights_sha256(folder) == pointer.weights_sha256
+    return pointer.version
+
+
+def test_a_cut_upload_leaves_the_earlier_model_and_the_pointer_follows_the_champion(
+    lab, bucket, line, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    lab.set(publish=f"{bucket}/models/")
+    assert (lab.run(promote=False).verdict, Folder(bucket).sizes()) == ("withheld", {})
+    assert (lab.run().promoted, published(bucket, tmp_path / "read")) == (True, 1)
+
+    line.allowed = line.sent + (lab.artifacts / "model/model.safetensors").stat().st_size // 2
+    with pytest.raises(TransientError, match="connection to S3 failed"):
+        lab.set(train={"steps": 20}).run()
+    line.allowed = 2**60
+    assert (lab.versions.champion().version, published(bucket, tmp_path / "read")) == (2, 1)
+    assert len(Folder(bucket).whole_folders()) == 1
+    assert (lab.ran(), published(bucket, tmp_path / "read")) == ([], 2)
+
+    # A machine that has the registry alone.
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", lab.versions.connection.uri)
+    lab.project.params_file.unlink()
+    lab.command("rollback", NAME)
+    assert published(bucket, tmp_path / "read") == 1
+    line.down = True
+    assert f"run `tuneloop promote {NAME} 2`" in lab.command("promote", NAME, 2, status=1)
+    line.down = False
+    lab.command("promote", NAME, 2)
+    assert published(bucket, tmp_path / "read") == 2
+
+
+@pytest.mark.usefixtures("prefect")
+def test_a_run_pushes_what_a_second_clone_needs_and_keeps_its_version_in_s3(
+    lab, bucket, s3, tmp_path, models, empty_registry, monkeypatch, caplog
+):
+    monkeypatch.setenv("MLFLOW_DEFAULT_ARTIFACT_ROOT", f"{bucket}/mlflow")
+    lab.set(publish="s3://not-made-yet/models").under_dvc()
+    with (lab.root / ".dvc/config").open("a") as config:
+        config.write(f"    remote = team\n['remote \"team\"']\n    url = {bucket}/dvc\n")
+    with pytest.raises(RunError, match="NoSuchBucket"):
+        retrain(NAME, project=lab.root)
+    eventually(lambda: latest_tasks().get("publish") == ("Failed", 1))
+    first = retrain(NAME, project=lab.set(publish=f"{bucket}/models").root)
+    assert any(name.endswith("artifacts/model/model.safetensors") for name in Folder(f"{bucket}/mlflow").sizes())
+    assert len(lab.served().predict(["Hello"])) == 1
+
+    for command in (["add", "."], ["commit", "-m", "first"], ["clone", ".", tmp_path / "clone"]):
+        shell("git", *command, cwd=lab.root)
+    shell("dvc", "pull", cwd=tmp_path / "clone")
+    assert (tmp_path / "clone/data/train.jsonl").read_bytes() == (lab.root / "data/train.jsonl").read_bytes()
+    second = Lab(tmp_path / "clone", models, empty_registry).run()
+    assert (second.stages["train"], second.weights_sha256) == ("cached", first.weights_sha256)
+
+    secret = os.environ["AWS_SECRET_ACCESS_KEY"]
+    with get_client(sync_client=True) as client:
+        assert secret not in caplog.text + json.dumps([each.message for each in client.read_logs()])
+    assert not [file for file in lab.root.rglob("*") if file.is_file() and secret.encode() in file.read_bytes()]
+    for name in Folder(bucket).sizes():
+        assert secret.encode() not in s3.get_object(Bucket=bucket_and_key(bucket)[0], Key=name)["Body"].read()
+
+
+def test_an_artifact_store_that_refuses_is_explained(lab, s3, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DEFAULT_ARTIFACT_ROOT", "s3://not-made-yet")
+    with pytest.raises(RunError, match="MLflow's artifact store: S3 answered NoSuchBucket"):
+        lab.run()
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://key:hunter2@bucket/a", "https://key:hunter2@host/a", "s3://", "s3://bucket/../a"]
+)
+def test_a_bad_place_to_publish_is_refused_without_being_repeated(lab, url):
+    with pytest.raises(ParamsError, match=r"publish: (An s3:// URL takes no credentials|expected a folder)") as caught:
+        lab.set(publish=url).prepare()
+    assert "hunter2" not in str(caught.value)

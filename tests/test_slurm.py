@@ -1,0 +1,201 @@
+"""A real Slurm of two nodes, which infra/slurm/two-nodes.sh starts."""
+
+import os
+import re
+import subprocess
+from datetime import timedelta
+
+import psutil
+import pytest
+
+from tests.support.commands import LONG_ENOUGH, alive
+from tests.support.lab import INLINE, NAME, Lab, shell
+from tests.support.queue import job
+from tests.support.services import require
+from tests.support.waiting import eventually
+from tuneloop.config.launch import slurm_time
+from tuneloop.errors import OutOfMemory, ParamsError, RunError, TransientError
+from tuneloop.launch.job import JobFolder
+from tuneloop.launch.slurm import backend as slurm_backend
+from tuneloop.launch.supervisor import next_attempt, run_job
+from tuneloop.training.job import Summary
+
+HELD = "launch.slurm.directives=[--hold]"
+
+
+def ask(*command):
+    return shell(*command, cwd=None).stdout.strip()
+
+
+def jobs():
+    """The state of each, by its id."""
+    return dict(map(str.split, ask("squeue", "--noheader", "--states=all", "--format=%i %T").splitlines()))
+
+
+@pytest.fixture
+def new_jobs():
+    """Gives the jobs that a test has submitted. Any other cluster that this machine can reach is left alone."""
+    require(os.environ.get("TUNELOOP_TEST_SLURM"), "needs Slurm: run the tests under infra/slurm/two-nodes.sh")
+    earlier = jobs()
+    yield lambda: {number: state for number, state in jobs().items() if number not in earlier}
+    ask("scancel", "--me")
+    eventually(lambda: not ask("squeue", "--noheader"))
+
+
+@pytest.fixture
+def lab(tmp_path, models, empty_registry):
+    lab = Lab(tmp_path / """a 100%j "sure" $HOME's #1""", models, empty_registry)
+    return lab.set(launch={"backend": "slurm", "threads": 1})
+
+
+def workers_after(lab, step):
+    def reached():
+        folders = [JobFolder(file.parent) for file in lab.project.workplace(NAME).glob("train-*/*/events.jsonl")]
+        return any(getattr(event, "step", 0) >= step for folder in folders for event in folder.new_events())
+
+    eventually(reached, 240)
+    ours = (each for each in psutil.process_iter(["cmdline"]) if str(lab.root) in "".join(each.info["cmdline"] or ()))
+    return [process for process in ours if "RANK" in process.environ()]
+
+
+def test_a_training_on_two_nodes_outlasts_its_flow_a_time_limit_and_a_preemption(
+    lab, start, prefect, new_jobs, tmp_path
+):
+    lab.set(train=LONG_ENOUGH | {"strategy": "fsdp"})
+    local = Lab(tmp_path / "local", lab.models).set(train=LONG_ENOUGH)
+    local.train()
+    lab.score_base_model()
+    lab.set(launch={"nodes": 2, "evaluation": "backend", "slurm": {"time": "1h", "setup": "echo On $SLURM_NODELIST"}})
+
+    first = start(lab, "run")
+    workers = workers_after(lab, 2)
+    assert sorted(worker.environ()["SLURMD_NODENAME"] for worker in workers) == ["n1", "n2"]
+    [number] = new_jobs()
+    # What Slurm sends as the time limit nears.
+    ask("scancel", "--batch", "--signal=USR1", number)
+    connection = lab.versions.connection
+    [run] = connection.client.search_runs([connection.experiment(NAME)])
+    eventually(lambda: connection.client.get_metric_history(run.info.run_id, "loss"))
+    first.process.kill()
+    second = start(lab, "run", "--json")
+
+    def start_again():
+        eventually(lambda: new_jobs()[number] == "PENDING", 90, pause=0.2)
+        # Slurm would wait two minutes. With no wait at all, the end of its last start may fail the next.
+        ask("scontrol", "update", f"jobid={number}", "StartTime=now+3")
+
+    start_again()
+    [saved] = lab.project.workplace(NAME).glob("train-*/checkpoints/step-*")
+    workers_after(lab, int(saved.name[5:]) + 1)
+    ask("sbatch", "--parsable", "-p", "urgent", "-N2", "--exclusive", "-o", "/dev/null", "--wrap=true")
+    start_again()
+
+    result, told = second.result()
+    assert (result["promoted"], result["version"]) == (True, 1)
+    assert f"Following Slurm job {number}," in told
+    assert "slurm: On n[1-2]" in told
+    # The training, the urgent job, and the evaluation.
+    assert list(new_jobs().values()) == ["COMPLETED"] * 3
+    launches = Summary.read(lab.artifacts / "training.json").history.launches
+    assert [launch.processes for launch in launches] == [2, 2, 2]
+    assert lab.column("loss") == pytest.approx(local.column("loss"), rel=1e-4)
+
+
+def test_ending_the_flow_cancels_the_job_which_saves_and_is_not_requeued(lab, start, new_jobs):
+    command = start(lab.set(train={"steps": 99_999, "validation_steps": 99_999}), "stage", "train", NAME)
+    [worker] = workers_after(lab, 1)
+    command.process.terminate()
+    eventually(lambda: list(new_jobs().values()) == ["CANCELLED"] and not alive(worker), pause=0.2)
+    assert len(list(lab.project.workplace(NAME).glob("train-*/checkpoints/step-*"))) == 1
+
+
+def test_a_failing_job_gives_its_own_error(lab, new_jobs):
+    with pytest.raises(ParamsError, match="no linear layer 'nothing'"):
+        lab.train("model.lora={targets: [nothing]}")
+    with pytest.raises(
+        RunError, match=r"(?s)failed before its workers did.*no-such-module: command not found"
+    ) as caught:
+        lab.train("launch.slurm.setup=no-such-module load")
+    assert not isinstance(caught.value, TransientError)
+    with pytest.raises(ParamsError, match=r"(?i)launch\.slurm: .*invalid partition"):
+        lab.train("launch.slurm.partition=nowhere")
+    assert list(new_jobs().values()) == ["FAILED"] * 2
+
+
+def test_a_job_that_is_cancelled_in_the_queue_is_no_success(lab, new_jobs):
+    cancel = "until squeue -h | grep -q .; do sleep 0.2; done; scancel --me"
+    with subprocess.Popen(["timeout", "60", "sh", "-c", cancel]), pytest.raises(RunError, match="was cancelled"):
+        lab.train(HELD)
+
+
+def left_by_a_killed_run(lab, *overrides):
+    wanted = job(lab, lab.root / "out", *overrides, workplace=lab.project.workplace(NAME) / "train-earlier")
+    backend = next_attempt(wanted, wanted.workplace)
+    backend.folder.create(wanted)
+    backend.start()
+    return backend
+
+
+def test_users_values_arrive_as_they_are_written(lab, new_jobs, monkeypatch):
+    monkeypatch.setenv("SBATCH_JOB_NAME", "mine")
+    monkeypatch.setenv("SBATCH_PARTITION", "urgent")
+    comment = r"""it's "$(touch x)" `id` \n #1; --nodes=9"""
+    slurm = {"directives": ["--hold", f"--comment={comment}"], "partition": "main", "time": "1-2", "account": 1234}
+    backend = left_by_a_killed_run(lab.set(launch={"slurm": slurm}))
+    shown = ask("squeue", "--noheader", f"--name={backend.name}", "--format=%k|%P|%l|%a|%D")
+    assert shown == f"{comment}|main|1-02:00:00|1234|1"
+    text = (backend.folder.path / "job.sbatch").read_text()
+    assert "#SBATCH --signal=B:USR1@300\n" in text
+    assert os.environ["AWS_SECRET_ACCESS_KEY"] not in text
+
+
+def test_a_job_that_nobody_wants_any_more_is_cancelled(lab, new_jobs):
+    backend = left_by_a_killed_run(lab, HELD)
+    run_job(job(lab, lab.root / "out", INLINE), backend.folder.path.parent, lambda event: None)
+    left_by_a_killed_run(lab, HELD)
+    lab.train(INLINE)
+    assert list(new_jobs().values()) == ["CANCELLED"] * 2
+
+
+@pytest.mark.parametrize(
+    ("state", "error"),
+    [
+        *((state, None) for state in ("PENDING", "CONFIGURING", "COMPLETING", "SUSPENDED", "REQUEUED", "STAGE_OUT")),
+        *((state, TransientError) for state in ("NODE_FAIL", "BOOT_FAIL", "PREEMPTED", "")),
+        *((state, RunError) for state in ("COMPLETED", "FAILED", "TIMEOUT", "CANCELLED", "DEADLINE", "REVOKED")),
+        ("OUT_OF_MEMORY", OutOfMemory),
+    ],
+)
+def test_states_that_this_cluster_cannot_reach(prepared_job, tmp_path, monkeypatch, state, error):
+    """No state is a job that Slurm has forgotten. None is a success unless the workers have said so."""
+    monkeypatch.setattr(slurm_backend, "slurm", lambda *_: state and f"7 {state} None")
+    backend = next_attempt(prepared_job, tmp_path)
+    found = backend.look()
+    assert (found.ended, found.error and type(found.error)) == (bool(error), error)
+    backend.folder.path.mkdir()
+    (backend.folder.path / "succeeded").touch()
+    assert (backend.look().ended and not backend.look().error) == (state in ("COMPLETED", ""))
+
+
+@pytest.fixture(scope="module")
+def prepared_job(tmp_path_factory, models):
+    lab = Lab(tmp_path_factory.mktemp("job"), models)
+    return job(lab, lab.root / "out", "launch.backend=slurm")
+
+
+def test_the_reference_setting_asks_for_its_gpus(prepared_job, tmp_path):
+    launch = prepared_job.launch.but(nodes=24, processes=8, device="auto")
+    launch = launch.but(slurm=launch.slurm.but(gpus="h100:8", time=4))
+    backend = next_attempt(prepared_job.model_copy(update={"launch": launch}), tmp_path)
+    options = dict(re.findall(r"#SBATCH --([\w-]+)=(.*)", backend.preview()))
+    wanted = {"nodes": "24", "ntasks-per-node": "1", "gpus-per-node": "h100:8", "cpus-per-task": "32"}
+    assert (wanted | {"signal": "B:USR1@120"}).items() <= options.items()
+    assert backend.job.launch.device == "cuda"
+
+
+@pytest.mark.parametrize(
+    ("written", "minutes"),
+    [(90, 90), ("90:30", 90.5), ("12:00:00", 720), ("1-2", 1560), ("1-0:30", 1470), ("1-0:0:30", 1440.5), ("2h", 120)],
+)
+def test_times_mean_what_they_do_to_slurm(written, minutes):
+    assert slurm_time(written) == timedelta(minutes=minutes)
