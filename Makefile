@@ -1,8 +1,8 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
-# Most of the libraries' modules are never imported, so each is compiled only when it is.
+# Or each of the many processes would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
-INSTALL = .venv/bin/python -m pip install --quiet --no-compile --disable-pip-version-check --constraint requirements.lock
+INSTALL = .venv/bin/python -m pip install --quiet $(PIP_OPTIONS) --disable-pip-version-check --constraint requirements.lock
 # These start, kill and restart real workers, which takes half of all the time. `make test ALL=1` runs them too.
 PROCESS_TESTS = tests/test_kills.py tests/test_launchers.py tests/test_containers.py tests/test_stack.py
 
