@@ -42,7 +42,8 @@ settings.load_profile("quick")
 
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that neither process is left to finish one alone."""
-    longest = ["test_kills", "test_project", "test_strategies", "test_launchers", "test_scheduling", "test_chains"]
+    longest = ["kills", "project", "strategies", "slurm", "containers", "stack", "launchers", "scheduling", "chains"]
+    longest = [f"test_{name}" for name in longest]
     items.sort(key=lambda item: [*longest, item.path.stem].index(item.path.stem))
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from datetime import timedelta
 from random import Random
 
 import pytest
@@ -16,7 +17,7 @@ from tuneloop.aws import bucket_and_key, folders
 from tuneloop.aws.folders import Damaged, Folder, Parcel
 from tuneloop.errors import ParamsError, RunError, TransientError
 from tuneloop.flows import retrain
-from tuneloop.registry.publishing import POINTER, Pointer
+from tuneloop.registry.publishing import POINTER, Pointer, place_of
 from tuneloop.training.export import weights_sha256
 
 PART = 5 * 2**20
@@ -45,6 +46,8 @@ def test_a_folder_goes_in_parts_and_only_what_changed_goes_again(parcel, bucket,
     line.sent = 0
     folder.send(changed := Parcel.of(parcel.root))
     assert line.sent < 20_000
+    folder.upload(changed, renew_after=timedelta(microseconds=1))
+    assert line.sent > 2 * PART
     folder.fetch(tmp_path / "fetched")
     assert Parcel.of(tmp_path / "fetched").files == changed.files != parcel.files
 
@@ -89,7 +92,9 @@ def test_a_cut_upload_leaves_the_earlier_model_and_the_pointer_follows_the_champ
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     lab.set(publish=f"{bucket}/models/")
     assert (lab.run(promote=False).verdict, Folder(bucket).sizes()) == ("withheld", {})
-    assert (lab.run().promoted, published(bucket, tmp_path / "read")) == (True, 1)
+    assert (lab.run("gate.min_gain=0").promoted, published(bucket, tmp_path / "read")) == (True, 1)
+
+    assert place_of(lab.versions) == f"{bucket}/models", "a rollback must find it, whatever else was overridden"
 
     line.allowed = line.sent + (lab.artifacts / "model/model.safetensors").stat().st_size // 2
     with pytest.raises(TransientError, match="connection to S3 failed"):

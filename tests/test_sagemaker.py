@@ -10,6 +10,7 @@ from tests.support.lab import NAME, Lab
 from tests.support.queue import job
 from tests.support.sagemaker import SESSION, Refusal, services, violations
 from tuneloop.aws.folders import Folder, Parcel
+from tuneloop.config.params import Params
 from tuneloop.errors import OutOfMemory, ParamsError, RunError, TransientError
 from tuneloop.launch import detached, supervisor
 from tuneloop.launch.job import Failure
@@ -118,7 +119,7 @@ def test_a_killed_runs_job_is_followed_through_every_phase_and_an_outage(cloud, 
     (result / "weights").write_text("trained")
     Folder(f"s3://staging/a/jobs/{backend.name}/output").send(Parcel.of(result))
     phases = [("InProgress", each) for each in MODEL.shape_for("SecondaryStatus").enum if each != "Training"]
-    outage = [Refusal("ThrottlingException"), Refusal("InternalFailure", status=500)]
+    outage = [Refusal("ThrottlingException"), Refusal("InternalFailure", status=500), Refusal("ExpiredTokenException")]
     cloud.states = [*phases, *outage, ("Completed", "Completed")]
     cloud.refusals["DescribeLogStreams"] = Refusal("AccessDeniedException", "No logs for you.")
     follow(training.model_copy(update={"output": tmp_path / "out"}), tmp_path)
@@ -126,9 +127,12 @@ def test_a_killed_runs_job_is_followed_through_every_phase_and_an_outage(cloud, 
     assert [caplog.text.count(text) for text in ("No logs for you", "The job is left running")] == [1, 1]
 
 
-def test_a_run_that_was_killed_before_its_job_was_made_makes_one(cloud, training, tmp_path):
-    left_by_a_killed_run(training, tmp_path)
+def test_a_job_that_cannot_be_found_is_made_again_only_if_it_was_never_taken(cloud, training, tmp_path):
+    backend = left_by_a_killed_run(training, tmp_path)
     cloud.jobs.clear()
+    with pytest.raises(RunError, match="Use the account that made it, in eu-west-1"):
+        follow(training, tmp_path)
+    backend.note(place="")
     cloud.states = [("Failed", "Failed", "the second")]
     with pytest.raises(RunError, match="the second"):
         follow(training, tmp_path)
@@ -157,6 +161,14 @@ def test_a_cancel_stops_the_job_or_else_leaves_it_for_the_next_run(cloud, traini
     assert ("could not be cancelled" in caplog.text, "hunter2" in caplog.text) == (True, False)
 
 
+def test_a_flow_that_loses_sight_of_its_job_leaves_it_running(cloud, training, tmp_path, monkeypatch):
+    monkeypatch.setattr(detached, "REFUSAL_SECONDS", 0)
+    cloud.states = [("InProgress", "Downloading"), Refusal("ExpiredTokenException"), ("Failed", "Failed", "the first")]
+    with pytest.raises(RunError, match="ExpiredTokenException"):
+        follow(training, tmp_path)
+    assert ("StopTrainingJob" in cloud.calls, len(list(supervisor.submitted(tmp_path)))) == (False, 1)
+
+
 def test_a_refused_request_says_why(cloud, training, tmp_path):
     cloud.refusals["CreateTrainingJob"] = Refusal("ResourceLimitExceeded", "Your limit for this type is 0.")
     with pytest.raises(RunError, match="Your limit for this type is 0"):
@@ -180,6 +192,9 @@ def test_a_job_names_no_input_on_this_machine(lab, models):
         ("sagemaker.subnets=subnet-1", "both subnets and security_groups"),
         ("sagemaker.tags={'a,b': c}", "only letters"),
         ("sagemaker.environment={HF_TOKEN: hunter2}", "Name it in launch.sagemaker.secrets"),
+        ("sagemaker.environment={HTTPS_PROXY: 'http://me:hunter2@proxy'}", "Name it in launch.sagemaker.secrets"),
+        ("slurm.setup=hf auth login --token hunter2", "--token would be kept in git"),
+        ("slurm.directives=[--arr=1-9]", "could not follow"),
         ("spot=true", "Did you mean 'launch.sagemaker.spot'"),
         ("partition=gpu", "Did you mean 'launch.slurm.partition'"),
         ("slurm.setup=export HF_TOKEN=hunter2", "HF_TOKEN would be kept in git"),
@@ -195,3 +210,10 @@ def test_bad_launch_params_are_explained(lab, override, message):
     with pytest.raises(ParamsError, match=message) as caught:
         lab.prepare(f"launch.{override}")
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_credential_may_be_named_without_being_spelt_out(lab):
+    setup = ['export HF_TOKEN="$(cat ~/token)" TOKENIZERS_PARALLELISM=false P=http://me:$PW@proxy:3128', "x --token $T"]
+    assert (
+        Params.read(lab.set(launch={"slurm": {"setup": setup}}).project.params_file).pipeline(NAME).launch.slurm.setup
+    )

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import psutil
 import pytest
+from filelock import FileLock
 
 from tests.support.commands import LONG_ENOUGH, alive
 from tests.support.lab import INLINE, NAME, Lab, shell
@@ -17,7 +18,7 @@ from tuneloop.config.launch import slurm_time
 from tuneloop.errors import OutOfMemory, ParamsError, RunError, TransientError
 from tuneloop.launch.job import JobFolder
 from tuneloop.launch.slurm import backend as slurm_backend
-from tuneloop.launch.supervisor import next_attempt, run_job
+from tuneloop.launch.supervisor import WATCHED, next_attempt, run_job
 from tuneloop.training.job import Summary
 
 HELD = "launch.slurm.directives=[--hold]"
@@ -79,26 +80,43 @@ def test_a_training_on_two_nodes_outlasts_its_flow_a_time_limit_and_a_preemption
     first.process.kill()
     second = start(lab, "run", "--json")
 
-    def start_again():
+    def preempt():
+        ask("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
+
+    def start_again(number):
         eventually(lambda: new_jobs()[number] == "PENDING", 90, pause=0.2)
         # Slurm would wait two minutes. With no wait at all, the end of its last start may fail the next.
         ask("scontrol", "update", f"jobid={number}", "StartTime=now+3")
 
-    start_again()
+    start_again(number)
     [saved] = lab.project.workplace(NAME).glob("train-*/checkpoints/step-*")
     workers_after(lab, int(saved.name[5:]) + 1)
-    ask("sbatch", "--parsable", "-p", "urgent", "-N2", "--exclusive", "-o", "/dev/null", "--wrap=true")
-    start_again()
+    preempt()
+    start_again(number)
+    # The evaluation has no checkpoint, and must be requeued all the same.
+    eventually(lambda: list(lab.project.workplace(NAME).glob("evaluate-*/attempt-1/workers.log")), 240)
+    evaluation = max(new_jobs(), key=int)
+    preempt()
+    start_again(evaluation)
 
     result, told = second.result()
     assert (result["promoted"], result["version"]) == (True, 1)
     assert f"Following Slurm job {number}," in told
     assert "slurm: On n[1-2]" in told
-    # The training, the urgent job, and the evaluation.
-    assert list(new_jobs().values()) == ["COMPLETED"] * 3
+    # The training, the evaluation, and the two urgent jobs.
+    assert list(new_jobs().values()) == ["COMPLETED"] * 4
     launches = Summary.read(lab.artifacts / "training.json").history.launches
     assert [launch.processes for launch in launches] == [2, 2, 2]
     assert lab.column("loss") == pytest.approx(local.column("loss"), rel=1e-4)
+    assert not list(lab.project.workplace(NAME).glob("*/attempt-*/output")), "the second copy of the model must go"
+
+
+def test_a_result_that_was_fetched_but_not_stored_needs_no_second_job(lab, new_jobs):
+    lab.set(launch={"slurm": {"setup": 'cd "$folder"; echo made > output/it; touch succeeded; exit'}})
+    for name in ("lost", "stored"):
+        run_job(job(lab, lab.root / name), lab.root / "work", print)
+        assert (lab.root / name / "it").read_text() == "made\n"
+    assert list(new_jobs().values()) == ["COMPLETED"]
 
 
 def test_ending_the_flow_cancels_the_job_which_saves_and_is_not_requeued(lab, start, new_jobs):
@@ -154,15 +172,27 @@ def test_a_job_that_nobody_wants_any_more_is_cancelled(lab, new_jobs):
     run_job(job(lab, lab.root / "out", INLINE), backend.folder.path.parent, lambda event: None)
     left_by_a_killed_run(lab, HELD)
     lab.train(INLINE)
-    assert list(new_jobs().values()) == ["CANCELLED"] * 2
+    lab.run(INLINE)
+    # Even by a run that has nothing to do, but not while another command watches it.
+    workplace = left_by_a_killed_run(lab, HELD).folder.path.parent
+    with FileLock(workplace / WATCHED):
+        lab.run(INLINE)
+    assert sorted(new_jobs().values()) == ["CANCELLED", "CANCELLED", "PENDING"]
+    assert (lab.ran(INLINE), list(new_jobs().values())) == ([], ["CANCELLED"] * 3)
+
+
+def test_a_job_on_another_cluster_is_not_taken_for_ended(lab, new_jobs):
+    left_by_a_killed_run(lab, HELD).note(name="not-known-here", place="elsewhere")
+    with pytest.raises(RunError, match="is on the cluster elsewhere"):
+        run_job(job(lab, lab.root / "out"), lab.project.workplace(NAME) / "train-earlier", lambda event: None)
 
 
 @pytest.mark.parametrize(
     ("state", "error"),
     [
         *((state, None) for state in ("PENDING", "CONFIGURING", "COMPLETING", "SUSPENDED", "REQUEUED", "STAGE_OUT")),
-        *((state, TransientError) for state in ("NODE_FAIL", "BOOT_FAIL", "PREEMPTED", "")),
-        *((state, RunError) for state in ("COMPLETED", "FAILED", "TIMEOUT", "CANCELLED", "DEADLINE", "REVOKED")),
+        *((state, TransientError) for state in ("NODE_FAIL", "BOOT_FAIL", "PREEMPTED", "TIMEOUT", "")),
+        *((state, RunError) for state in ("COMPLETED", "FAILED", "CANCELLED", "DEADLINE", "REVOKED")),
         ("OUT_OF_MEMORY", OutOfMemory),
     ],
 )

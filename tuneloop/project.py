@@ -85,6 +85,11 @@ class Project:
         """Where a pipeline's workers keep checkpoints and logs."""
         return self.state / "work" / name
 
+    @property
+    def passing_workplaces(self) -> list[Path]:
+        """Those of `reproduce`, which last only as long as it runs, unless it is killed."""
+        return list(self.state.glob("jobs/*/work"))
+
     def path(self, text: str) -> Path:
         """A path as written in params.yaml."""
         return self.root / os.path.expanduser(text)  # noqa: PTH111 (it leaves an unknown user as it is)

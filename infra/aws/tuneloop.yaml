@@ -10,8 +10,8 @@ Parameters:
   StagingDays:
     Type: Number
     Default: 45
-    MinValue: 1
-    Description: How long what is under staging/ is kept. It must outlast your longest job.
+    MinValue: 8
+    Description: How long what is under staging/ is kept. It must outlast your longest job by a week.
   JobsRunInVpc:
     Type: String
     Default: "false"

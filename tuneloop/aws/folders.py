@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -83,9 +84,9 @@ class Folder:
         if Parcel.of(target, [target / name for name in manifest.files]).files != manifest.files:
             raise Damaged(f"{self.url} does not match the checksums in its manifest.")
 
-    def upload(self, parcel: Parcel) -> None:
+    def upload(self, parcel: Parcel, renew_after: timedelta | None = None) -> None:
         """In parallel parts, each with a checksum that the store verifies. What is there already is left."""
-        sizes = self.sizes()
+        sizes = self.sizes(since=datetime.now(UTC) - renew_after if renew_after else None)
         alike = [name for name, each in parcel.files.items() if sizes.get(name) == each.size]
         with self._transfers() as (manager, watchers), ThreadPoolExecutor(CONNECTIONS) as threads:
             there = dict(zip(alike, threads.map(self._sha256, alike), strict=True))
@@ -105,12 +106,13 @@ class Folder:
         with self._transfers() as (manager, watchers):
             _await(manager.download(self.bucket, self.prefix + n, str(target / n), None, watchers) for n in names)
 
-    def sizes(self) -> dict[str, int]:
+    def sizes(self, since: datetime | None = None) -> dict[str, int]:
         """Of each object, at any depth."""
         with asking(self.url):
             pages = self.s3.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=self.prefix)
             listed = (each for page in pages for each in page.get("Contents", ()))
-            return {each["Key"].removeprefix(self.prefix): each["Size"] for each in listed}
+            recent = (each for each in listed if not since or each["LastModified"] > since)
+            return {each["Key"].removeprefix(self.prefix): each["Size"] for each in recent}
 
     def whole_folders(self) -> list[str]:
         return sorted(name.removesuffix(f"/{MANIFEST}") for name in self.sizes() if name.endswith(f"/{MANIFEST}"))
@@ -136,9 +138,11 @@ class Folder:
 
     def remove(self) -> None:
         """Manifests go first, so that what is left at any moment never passes for whole."""
-        for name in sorted(self.sizes(), key=lambda name: not name.endswith(MANIFEST)):
-            with asking(self.url):
-                self.s3.delete_object(Bucket=self.bucket, Key=self.prefix + name)
+        names = self.sizes().keys()
+        manifests = {name for name in names if name.endswith(MANIFEST)}
+        with asking(self.url), ThreadPoolExecutor(CONNECTIONS) as threads:
+            for group in (manifests, names - manifests):
+                list(threads.map(lambda name: self.s3.delete_object(Bucket=self.bucket, Key=self.prefix + name), group))
 
     def _sha256(self, name: str) -> str | None:
         noted = self.s3.head_object(Bucket=self.bucket, Key=self.prefix + name)["Metadata"]

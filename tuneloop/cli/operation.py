@@ -69,12 +69,16 @@ def gc(older_than: str, dry_run: bool, as_json: bool) -> None:
     """Free old stage outputs and checkpoints. Versions, current outputs and running jobs are never touched."""
     from tuneloop.cache.cleaning import clean
     from tuneloop.config.operation import duration
+    from tuneloop.launch.supervisor import abandon
 
     try:
         age = duration(older_than)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--older-than") from error
-    found = clean(Project.find(), age, dry_run)
+    project = Project.find()
+    if not dry_run:
+        abandon(project.passing_workplaces)
+    found = clean(project, age, dry_run)
     total = sum(each.bytes for each in found)
     if as_json:
         print_json({"dry_run": dry_run, "bytes": total, "removed": found})

@@ -11,8 +11,11 @@ from tuneloop import aws
 from tuneloop.config.operation import DURATION, duration
 from tuneloop.config.section import ONE_IS_A_LIST, Count, Positive, Section, Text
 
-CREDENTIAL = r"\w*(?:SECRET|TOKEN|PASSWORD|_KEY|_KEY_ID)"
+CREDENTIAL = r"\w*(?:SECRET|TOKEN|PASSWORD|_KEY|_KEY_ID|_AUTH_STRING)"
 """The name of a variable that holds one."""
+SPELT_OUT = re.compile(
+    rf"""(\b{CREDENTIAL}=|--[\w-]*(?:token|password)[= ]\s*)["']?[^$`"'\s]|://[^/\s:]*:[^$/\s][^/\s]*@"""
+)
 SLURM_TIME = re.compile(r"(?:(?P<days>\d{1,5})-)?(?P<clock>\d{1,7}(?::\d{1,2}){0,2})")
 DIRECTIVE = re.compile(r"--(?P<name>[a-z][a-z0-9-]*)(?:[= ]\s*(?P<value>.+))?")
 HAS_A_KEY = {
@@ -45,8 +48,9 @@ def _one_line(text: str) -> str:
 
 
 def _no_credential(text: str) -> str:
-    if found := re.search(rf"\b({CREDENTIAL})=[\"']?[^$`\"'\s]", text):
-        raise ValueError(f"{found[1]} would be kept in git and MLflow. The job inherits it from your environment")
+    if found := SPELT_OUT.search(text):
+        what = found[1].strip("= ") if found[1] else "a URL's password"
+        raise ValueError(f"{what} would be kept in git and MLflow. Export it yourself, and the job inherits it")
     return text
 
 
@@ -116,7 +120,8 @@ class SlurmParams(Section):
                 raise ValueError(f"expected a long option of sbatch, as in --mem=0, not {directive!r}")
             if key := HAS_A_KEY.get(parts["name"]):
                 raise ValueError(f"write --{parts['name']} as launch.{key}")
-            if parts["name"] in RESERVED:
+            # sbatch takes abbreviations.
+            if any(name.startswith(parts["name"]) for name in RESERVED):
                 raise ValueError(f"tuneloop could not follow a job with your --{parts['name']}. Remove it")
         return directives
 
@@ -132,7 +137,7 @@ class SageMakerParams(Section):
     spot: bool = Field(False, description="use spot instances, and resume after an interruption")
     max_time: Time = Field("1d", description="that a job may run")
     max_wait: Time = Field(None, description="for spot: that it may run and wait; default: twice max_time")
-    volume_gb: Annotated[int, Field(gt=0, le=16_384)] = Field(200, description="disk on each node")
+    volume_gb: Annotated[int, Field(gt=0, le=16_384)] = Field(100, description="disk on each node")
     subnets: Annotated[Ids, Field(max_length=16)] = Field([], description="to run in your VPC")
     security_groups: Annotated[Ids, Field(max_length=5)] = Field([], description="with subnets")
     tags: dict[str, Value] = Field({}, max_length=50, description="key: value")
@@ -156,8 +161,9 @@ class SageMakerParams(Section):
     @field_validator("environment")
     @classmethod
     def _holds_no_credential(cls, environment: dict[str, str]) -> dict[str, str]:
-        if name := next((name for name in environment if re.fullmatch(CREDENTIAL, name.upper())), None):
-            raise ValueError(f"{name} would be kept in git, MLflow and the job. Name it in launch.sagemaker.secrets")
+        for name, value in environment.items():
+            if re.fullmatch(CREDENTIAL, name.upper()) or SPELT_OUT.search(value):
+                raise ValueError(f"{name} would be kept in git and MLflow. Name it in launch.sagemaker.secrets")
         return environment
 
     @model_validator(mode="after")

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from tuneloop.config import checks, yaml
 from tuneloop.config.foreign.findings import Findings
 from tuneloop.config.foreign.merge import merge
-from tuneloop.config.launch import CREDENTIAL
+from tuneloop.config.launch import CREDENTIAL, SPELT_OUT
 from tuneloop.config.problems import Problem, explain
 from tuneloop.config.schema import Pipeline
 from tuneloop.config.sections import writable
@@ -93,7 +93,11 @@ class Params:
 
 def _shown(override: str) -> str:
     """A value that may hold a credential is not repeated in the error that refuses it."""
-    return f"-S {override.partition('=')[0]}" if re.search(f"{CREDENTIAL}|://.*@", override) else f"-S {override}"
+    return (
+        f"-S {override.partition('=')[0]}"
+        if re.search(f"{CREDENTIAL}|{SPELT_OUT.pattern}", override)
+        else f"-S {override}"
+    )
 
 
 def _override(pipeline: Any, override: str) -> tuple[str, ...]:

@@ -29,6 +29,10 @@ class Backend(ABC):
     def stop(self) -> None:
         """End whatever still runs, even if `start` was cut short."""
 
+    def leave(self) -> None:
+        """The watching has failed, which is no fault of the workers. They are ended unless they can do without it."""
+        self.stop()
+
     def collect(self, output: Path) -> None:  # noqa: B027
         """After a success, bring what the workers made to `output`, unless they wrote it there."""
 

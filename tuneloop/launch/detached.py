@@ -5,6 +5,7 @@ import re
 import secrets
 import time
 from abc import abstractmethod
+from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from tuneloop.errors import RunError, TransientError, TuneloopError
@@ -18,13 +19,19 @@ SUBMISSION = "submission.json"
 SHORTEST_PAUSE, LONGEST_PAUSE = 1.0, 15.0
 """Seconds between questions to the scheduler, which has many users. They grow as a job goes on."""
 ENDING_SECONDS = 150
+REFUSAL_SECONDS = 300
+"""How long a scheduler may refuse to answer, as while credentials are renewed, before the flow gives up."""
 
 
 class Submission(Record):
     """Written before the job is submitted, so that no crash can leave a job that nothing knows of."""
 
     name: str
+    kind: str
+    place: str = ""
+    """Who took it, so that another's ignorance of it is not taken for its end."""
     cancelled: bool = False
+    collected: bool = False
 
 
 class State(NamedTuple):
@@ -39,9 +46,11 @@ class Detached(Backend):
     def __init__(self, job: Job, folder: JobFolder) -> None:
         super().__init__(job, folder)
         self.file = folder.path / SUBMISSION
-        self.submission = Submission.read(self.file) if self.file.exists() else Submission(name=_new_name(folder))
+        self.submission = Submission(name=_new_name(folder), kind=job.kind())
+        if self.file.exists():
+            self.submission = Submission.read(self.file)
         self.state, self.in_touch = State(""), True
-        self.began = self.next_look = time.monotonic()
+        self.began = self.next_look = self.heard_at = time.monotonic()
 
     @abstractmethod
     def submit(self) -> None: ...
@@ -57,6 +66,10 @@ class Detached(Backend):
     @abstractmethod
     def cancel(self) -> None: ...
 
+    @abstractmethod
+    def fetch(self, output: Path) -> None:
+        """It can be repeated until `forget`, so a run that is killed before it has stored the result loses nothing."""
+
     @property
     def name(self) -> str:
         return self.submission.name
@@ -66,8 +79,24 @@ class Detached(Backend):
         return f"{self.scheduler} job {self.name}"
 
     def start(self) -> None:
+        self.note()
+        try:
+            self.submit()
+        except TuneloopError as error:
+            if not isinstance(error, TransientError):
+                self.forget()
+            raise
+
+    def note(self, **changes: object) -> None:
+        self.submission = self.submission.model_copy(update=changes)
         self.submission.write(self.file)
-        self.submit()
+
+    def forget(self) -> None:
+        self.file.unlink(missing_ok=True)
+
+    def collect(self, output: Path) -> None:
+        self.fetch(output)
+        self.note(collected=True)
 
     def take_up(self, wanted: Job) -> bool:
         """Whether this job of an earlier run has done, or is doing, what is wanted. If not, it is ended."""
@@ -93,7 +122,9 @@ class Detached(Backend):
         self.next_look = now + min(max(SHORTEST_PAUSE, (now - self.began) / 30), LONGEST_PAUSE)
         try:
             state = self.look()
-        except TransientError as error:
+        except RunError as error:
+            if not isinstance(error, TransientError) and now - self.heard_at > REFUSAL_SECONDS:
+                raise
             if self.in_touch:
                 log.warning("%s The job is left running, and is asked after until there is an answer.", error)
             self.in_touch = False
@@ -101,7 +132,7 @@ class Detached(Backend):
         self.relay()
         if state.text != self.state.text:
             log.info("%s is %s.", self.title, state.text)
-        self.state, self.in_touch = state, True
+        self.state, self.in_touch, self.heard_at = state, True, now
         return int(bool(state.error)) if state.ended else None
 
     def error(self, status: int) -> TuneloopError:
@@ -111,18 +142,22 @@ class Detached(Backend):
     def stop(self) -> None:
         """It does not wait. A job that is still ending is waited for by the run that takes its place."""
         if self.state.error:
-            self.file.unlink(missing_ok=True)
+            self.forget()
         elif self.file.exists() and not self.state.ended:
             try:
                 if self.look().ended:
                     return
                 self.cancel()
-                Submission(name=self.name, cancelled=True).write(self.file)
+                self.note(cancelled=True)
                 log.info("%s is cancelled.", self.title)
             except RunError as error:
                 log.error(
                     "%s could not be cancelled, and may still run. The next run takes it up. %s", self.title, error
                 )
+
+    def leave(self) -> None:
+        if self.state.text and not self.state.ended:
+            log.warning("%s is left running, and the next run takes it up.", self.title)
 
     def end(self) -> None:
         """Cancel it, and wait until it can no longer write a checkpoint."""
@@ -133,7 +168,7 @@ class Detached(Backend):
             if time.monotonic() > deadline:
                 raise TransientError(f"{self.title} was cancelled, and has not ended yet.")
             time.sleep(SHORTEST_PAUSE)
-        self.file.unlink(missing_ok=True)
+        self.forget()
 
 
 def _new_name(folder: JobFolder) -> str:

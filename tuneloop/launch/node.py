@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Callable
 
+from tuneloop.errors import Stopped
 from tuneloop.launch.job import Failure, Job, JobFolder
 from tuneloop.launch.local import LocalBackend
 from tuneloop.launch.stopping import StopRequest
@@ -19,11 +20,18 @@ def run_node(
         backend.start()
         while (status := backend.wait(POLL_SECONDS)) is None:
             meanwhile()
-            if end.made and not job.resumes:
-                return 128 + signal.SIGTERM, None
             if end.made:
                 folder.stop_file.touch()
+                if not job.resumes:
+                    break
     finally:
         backend.stop()
         meanwhile()
-    return status, backend.failure(status) if status else None
+    if status == 0:
+        return 0, None
+    if end.made:
+        folder.stop_file.touch()
+    if status is None or (end.made and not folder.first_failure()):
+        message = "The workers were told to stop."
+        return 128 + signal.SIGTERM, Failure.of(Stopped(message), node * job.launch.processes)
+    return status, backend.failure(status)

@@ -1,38 +1,47 @@
 """Runs a job to its end, passing on its events, and turns a failure into the error that caused it."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from pkgutil import resolve_name
+
+from filelock import FileLock, Timeout
 
 from tuneloop.errors import RunError
 from tuneloop.launch import BACKENDS
 from tuneloop.launch.backend import Backend
-from tuneloop.launch.detached import SUBMISSION, Detached
+from tuneloop.launch.detached import SUBMISSION, Detached, Submission
 from tuneloop.launch.events import Event
 from tuneloop.launch.job import Job, JobFolder
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
+WATCHED = ".watched.lock"
 
 
 def run_job(job: Job, workplace: Path, on_event: Callable[[Event], None]) -> None:
     """`workplace` belongs to this work alone, so a job that a killed run left there is taken up, and not repeated."""
-    earlier = next((backend for backend in submitted(type(job), workplace) if backend.take_up(job)), None)
-    backend, status = earlier or next_attempt(job, workplace), None
-    try:
-        if not earlier:
-            backend.folder.create(job)
-            backend.start()
-        while status is None:
-            status = backend.wait(POLL_SECONDS)
-            for event in backend.folder.new_events():
-                on_event(event)
-    finally:
+    with FileLock(workplace / WATCHED):
+        earlier = next((backend for backend in submitted(workplace) if backend.take_up(job)), None)
+        backend, status = earlier or next_attempt(job, workplace), None
+        try:
+            if not earlier:
+                backend.folder.create(job)
+                backend.start()
+            while status is None:
+                status = backend.wait(POLL_SECONDS)
+                for event in backend.folder.new_events():
+                    on_event(event)
+        except BaseException as error:
+            # Ctrl-C, SIGTERM and Prefect's cancel are no `Exception`.
+            backend.leave() if isinstance(error, Exception) else backend.stop()
+            raise
         backend.stop()
-    if status:
-        raise backend.error(status)
-    backend.collect(job.output)
+        if status:
+            raise backend.error(status)
+        backend.collect(job.output)
 
 
 def next_attempt(job: Job, workplace: Path) -> Backend:
@@ -41,21 +50,28 @@ def next_attempt(job: Job, workplace: Path) -> Backend:
     return BACKENDS[job.launch.backend](job, folder)
 
 
-def submitted(kind: type[Job], workplace: Path) -> Iterator[Detached]:
+def submitted(workplace: Path) -> Iterator[Detached]:
     for file in workplace.glob(f"attempt-*/{SUBMISSION}"):
-        job = kind.read((folder := JobFolder(file.parent)).job_file)
+        job = resolve_name(Submission.read(file).kind).read((folder := JobFolder(file.parent)).job_file)
         backend = BACKENDS[job.launch.backend](job, folder)
         assert isinstance(backend, Detached)
         yield backend
 
 
-def abandon(kind: type[Job], workplace: Path) -> None:
-    """Cancel what a killed run left running, once nobody wants its result."""
-    for backend in submitted(kind, workplace):
-        try:
-            if not backend.look().ended:
-                log.warning("%s trains on earlier data or params, and is cancelled.", backend.title)
-                backend.cancel()
-            backend.file.unlink()
-        except RunError as error:
-            log.warning("%s, of an earlier run, may still be running. %s", backend.title, error)
+def abandon(workplaces: Iterable[Path]) -> None:
+    """Cancel what killed runs left there, once nobody wants the result. A job that is being watched is passed over."""
+    for workplace in workplaces:
+        if any(workplace.glob(f"attempt-*/{SUBMISSION}")):
+            with suppress(Timeout), FileLock(workplace / WATCHED, timeout=0):
+                for backend in submitted(workplace):
+                    _abandon(backend)
+
+
+def _abandon(backend: Detached) -> None:
+    try:
+        if not backend.submission.collected and not backend.look().ended:
+            log.warning("%s, which an earlier run submitted, is no longer needed, and is cancelled.", backend.title)
+            backend.cancel()
+        backend.forget()
+    except RunError as error:
+        log.warning("%s may still be running. If it is not, delete %s. %s", backend.title, backend.file, error)

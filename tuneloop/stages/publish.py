@@ -11,7 +11,7 @@ def publish(run: PipelineRun) -> None:
     if not run.promote:
         return
     versions = Versions(Connection(run.project), run.name)
-    if not run.overrides:
+    if "publish" not in (override.partition("=")[0].strip() for override in run.overrides):
         publishing.note_place(versions, run.params.publish)
     if run.params.publish:
         publishing.publish(versions, run.params.publish)

@@ -16,6 +16,7 @@ from tuneloop.evaluation.job import read_metrics, read_predictions
 from tuneloop.evaluation.metrics import directions
 from tuneloop.evaluation.metrics.base import Better
 from tuneloop.files import write_atomically
+from tuneloop.launch.supervisor import abandon
 from tuneloop.registry import bundle, champions
 from tuneloop.registry.connection import Connection
 from tuneloop.registry.lineage import Lineage, git_state
@@ -44,6 +45,8 @@ def register(
     """Safe to repeat after a crash at any point."""
     versions = Versions(Connection(run.project), run.name)
     ran = Candidate(run, data, model, scores, versions).register(on_judging)
+    # All that this run needed is stored by now.
+    abandon(run.workplace.glob("*"))
     stages = {"prepare": data.ran, "train": model.ran, "evaluate": scores.ran, "register": ran}
     verdict, champion = Verdict.read(run.artifacts / FILE), versions.champion()
     return Result(

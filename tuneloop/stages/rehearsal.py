@@ -20,6 +20,7 @@ from tuneloop.stages import evaluate, prepare, train
 from tuneloop.stages.announce import announce_notes
 from tuneloop.stages.run import PipelineRun
 from tuneloop.training.job import MODEL
+from tuneloop.versioning.data import default_remote
 from tuneloop.versioning.graph import STAGES
 
 log = logging.getLogger(__name__)
@@ -59,6 +60,10 @@ def _pipeline(project: Project, name: str, overrides: Sequence[str], force: bool
         plans = _stages(run, scratch)
     if run.params.publish and run.promote:
         plans["publish"] = Plan(action="run", reason=f"the champion goes to {run.params.publish}, unless it is there")
+    if run.params.push and project.uses_dvc and not overrides and (remote := default_remote(project)):
+        plans["push"] = Plan(
+            action="run", reason=f"data and outputs go to the DVC remote {remote!r}, unless it has them"
+        )
     return plans
 
 
@@ -76,8 +81,8 @@ def _stages(run: PipelineRun, scratch: Path) -> dict[str, Plan]:
         workplace = train.workplace_of(run, work.fingerprint)
         _show(plans["train"], train.job_for(run, data, scratch, workplace), workplace)
     if not model:
-        later = Plan(action="run", reason="there will be a new model")
-        return plans | {"evaluate": later, "register": later}
+        later = "there will be a new model"
+        return plans | {"evaluate": Plan(action="run", reason=later), "register": _judging(run, later)}
 
     work = evaluate.plan(run, data, model)
     plans["evaluate"], scores = _plan(run, work), run.store.peek(work)
@@ -103,13 +108,16 @@ def _plan(run: PipelineRun, work: Work) -> Plan:
 
 def _show(plan: Plan, job: Job, workplace: Path) -> None:
     plan.launch = next_attempt(job, workplace).preview()
-    for earlier in submitted(type(job), workplace):
+    for earlier in submitted(workplace):
         plan.reason += f"; it first looks for {earlier.title}, which an earlier run submitted"
+    for other in set(workplace.parent.glob("*")) - {workplace}:
+        for stray in (each for each in submitted(other) if not each.submission.collected):
+            plan.reason += f"; it cancels {stray.title}, which is no longer needed"
 
 
 def _registering(run: PipelineRun, data: Output, model: Output, scores: Output | None) -> Plan:
     if not scores:
-        return Plan(action="run", reason="there will be new scores")
+        return _judging(run, "there will be new scores")
     # Imported late, since MLflow takes seconds to load.
     from tuneloop.registry.connection import Connection
     from tuneloop.registry.versions import Versions
@@ -117,4 +125,10 @@ def _registering(run: PipelineRun, data: Output, model: Output, scores: Output |
 
     if version := Candidate(run, data, model, scores, Versions(Connection(run.project), run.name)).judged():
         return Plan(action="cached", reason=f"version {version.version} has been judged")
-    return Plan(action="run", reason="it is forced" if run.force else "the registry has no verdict to repeat")
+    return _judging(run, "it is forced" if run.force else "the registry has no verdict to repeat")
+
+
+def _judging(run: PipelineRun, reason: str) -> Plan:
+    launch = run.params.launch
+    where = f", in a {launch.backend} job" * (launch.evaluation == "backend" and launch.backend != "local")
+    return Plan(action="run", reason=f"{reason}; the baseline is scored too{where}, unless it has been")

@@ -58,8 +58,7 @@ def run_tracked(run: PipelineRun, job: TrainJob, fingerprint: str) -> None:
     from tuneloop.registry.connection import Connection
     from tuneloop.registry.runs import LiveRun, Run
 
-    for other in set(run.workplace.glob("train-*")) - {job.workplace}:
-        abandon(TrainJob, other)
+    abandon(set(run.workplace.glob("*")) - {job.workplace})
     live = LiveRun(Run.for_training(Connection(run.project), run.name, run.params, fingerprint))
     try:
         with ExitStack() as stack:

@@ -15,6 +15,7 @@ from tuneloop.config import chains, yaml
 from tuneloop.config.schema import ModelParams
 from tuneloop.data import selection, sources
 from tuneloop.errors import RunError
+from tuneloop.launch.supervisor import abandon
 from tuneloop.project import Project
 from tuneloop.registry.lineage import Lineage
 from tuneloop.registry.runs import flatten
@@ -43,6 +44,7 @@ def reproduce(project: Project, versions: Versions, version: Version, overrides:
     origin = versions.lineage(version)
     if not origin.written:
         raise RunError(f"The lineage of version {version.version} does not list its files, so it cannot be rebuilt.")
+    abandon(project.passing_workplaces)
     with project.working() as folder:
         scratch = Project(folder / "project")
         scratch.root.mkdir()

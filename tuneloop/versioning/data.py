@@ -45,6 +45,11 @@ def pull(project: Project, pipeline: Pipeline) -> None:
                 synced |= {out.fs_path: out.hash_info.value for out in stage.outs}
 
 
+def default_remote(project: Project) -> str | None:
+    with repository(project) as repo:
+        return str(repo.config["core"].get("remote", "")) or None
+
+
 def push(project: Project, name: str, pipeline: Pipeline) -> None:
     """The data and the outputs that dvc.lock names. What the remote has already is not sent."""
     with repository(project) as repo:

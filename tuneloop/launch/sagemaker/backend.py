@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 NOT_FOUND = re.compile(r"(?i)not found|could not find")
 PASSING = re.compile(r"InternalServerError|CapacityError|InsufficientInstanceCapacity|told to stop")
 NO_MEMORY = re.compile(r"instance type with more memory")
+STAGED_FOR = timedelta(days=7)
+"""An older input is uploaded again, lest the bucket's lifecycle rule remove it under a job."""
 LIMITS = {"MaxRuntimeExceeded": "max_time", "MaxWaitTimeExceeded": "max_wait"}
 
 
@@ -57,16 +60,22 @@ class SageMakerBackend(Detached):
         wanted = self._request(inputs)
         log.info("Staging the job's inputs in %s.", self.params.staging)
         for channel, url in inputs.urls.items():
-            Folder(url, s3=self.own_folder.s3).upload(inputs.parcels[channel])
+            Folder(url, s3=self.own_folder.s3).upload(inputs.parcels[channel], renew_after=STAGED_FOR)
         (self.own_folder / JOB).write(self.folder.job_file.name, job.model_copy(update={"vault": self._vault().url}))
         (self.own_folder / JOB).write(ORDER, Order(kind=job.kind(), folder=self._url))
         # If the answer to a request is lost, boto3 repeats it, and finds the name taken.
         with asking(self.title, "SageMaker"), tolerating("ResourceInUse"):
             self.sagemaker.create_training_job(**wanted)
+        self.note(place=self.sagemaker.meta.region_name)
         log.info("Created %s. Its logs are copied to %s.", self.title, self.folder.path)
 
     def look(self) -> State:
         if not (found := self._describe()):
+            # SageMaker forgets no job that it has taken.
+            if self.submission.place:
+                raise RunError(
+                    f"{self.title} cannot be found. Use the account that made it, in {self.submission.place}."
+                )
             return State("unknown to SageMaker", True, TransientError(f"{self.title} is unknown to SageMaker."))
         status, detail = found["TrainingJobStatus"], found.get("SecondaryStatus", "")
         match status:
@@ -91,17 +100,19 @@ class SageMakerBackend(Detached):
         with asking(self.title, "SageMaker"), tolerating("ValidationException"):
             self.sagemaker.stop_training_job(TrainingJobName=self.name)
 
-    def collect(self, output: Path) -> None:
-        """The submission stays, so a run that is killed before it has stored the result fetches that again."""
+    def fetch(self, output: Path) -> None:
         vault = self._vault()
         try:
             (self.own_folder / OUTPUT).fetch(output)
             for name in (vault / EXPORTS).whole_folders():
                 (vault / EXPORTS / name).fetch(self.folder.path.parent / name)
         except Damaged as error:
-            self.file.unlink()
+            self.forget()
             raise TransientError(f"{self.title} completed, but its result is not whole: {error}") from error
-        (vault / CHECKPOINTS).remove()
+        try:
+            (vault / CHECKPOINTS).remove()
+        except RunError as error:
+            log.warning("The checkpoints are no longer needed, but could not be deleted. %s", error)
 
     @property
     def _url(self) -> str:

@@ -1,10 +1,12 @@
 """Submits a job to Slurm, and follows it."""
 
 import logging
+import re
+from functools import cached_property
 from pathlib import Path
 
 from tuneloop.errors import OutOfMemory, ParamsError, RunError, TransientError, TuneloopError
-from tuneloop.files import Tail, write_atomically
+from tuneloop.files import Tail, clone, remove, write_atomically
 from tuneloop.launch.detached import Detached, State
 from tuneloop.launch.diagnosis import as_error, ending
 from tuneloop.launch.job import Job, JobFolder
@@ -50,12 +52,12 @@ class SlurmBackend(Detached):
         write_atomically(file := self.folder.path / "job.sbatch", self.preview())
         options = dict(script.options(self.job, self.folder, self.name))
         outranking = frozenset(name for option, name in script.VARIABLES.items() if option in options)
+        self.note(place=self._cluster)
         try:
             self.id = slurm("sbatch", "--parsable", str(file), ours=outranking).splitlines()[-1].partition(";")[0]
         except TransientError:
             raise
         except RunError as error:
-            self.file.unlink()
             raise ParamsError(f"launch.slurm: {error} The script is {file}.") from error
         log.info("Submitted %s. Its logs are in %s.", self.title, self.folder.path)
         if self.job.launch.device == "auto" and not any(option.startswith(("gres", "tres")) for option in options):
@@ -63,7 +65,7 @@ class SlurmBackend(Detached):
 
     def look(self) -> State:
         """By name, which is known even if the flow was killed while it submitted the job."""
-        wanted = ["--all", "--me", "--states=all", f"--name={self.name}"]
+        wanted = ["--all", "--states=all", f"--name={self.name}"]
         if not (listed := slurm("squeue", *wanted, "--noheader", "--format=%i %T %r")):
             return self._forgotten()
         self.id, state, reason = listed.splitlines()[0].split(maxsplit=2)
@@ -73,8 +75,8 @@ class SlurmBackend(Detached):
         if state in ("COMPLETED", "FAILED"):
             return State(text, True, self._failure(RunError, f"{text} before its workers did ({reason})."))
         if state == "TIMEOUT":
-            kind: type[TuneloopError] = TransientError if self.folder.stop_file.exists() else RunError
-            mend = "launch.slurm.notice" if self.folder.stop_file.exists() else "launch.slurm.time"
+            kind: type[TuneloopError] = TransientError if self.job.resumes else RunError
+            mend = "launch.slurm.notice" if self.job.resumes else "launch.slurm.time"
             return State("out of time", True, kind(f"{self.title} reached its time limit. Raise {mend}."))
         if state in ENDINGS:
             kind, what = ENDINGS[state]
@@ -88,15 +90,25 @@ class SlurmBackend(Detached):
     def cancel(self) -> None:
         slurm("scancel", "--quiet", self.id)
 
-    def collect(self, output: Path) -> None:
-        self.file.unlink()
-        for entry in self.job.output.iterdir():
-            entry.rename(output / entry.name)
+    def fetch(self, output: Path) -> None:
+        clone(self.job.output, output)
+
+    def forget(self) -> None:
+        super().forget()
+        if self.submission.collected:
+            remove(self.job.output)
+
+    @cached_property
+    def _cluster(self) -> str:
+        named = re.search(r"(?m)^ClusterName\s*= (.*)", slurm("scontrol", "show", "config"))
+        return named[1] if named else ""
 
     def _forgotten(self) -> State:
         """Slurm drops a job some minutes after its end, and only its folder can tell how that was."""
         if self.folder.succeeded():
             return State("completed", ended=True)
+        if self.submission.place and self.submission.place != self._cluster:
+            raise RunError(f"{self.title} is on the cluster {self.submission.place}. Run tuneloop there.")
         return State("unknown to Slurm", True, self._failure(TransientError, "is gone, and left no result."))
 
     def _failure(self, kind: type[TuneloopError], what: str) -> TuneloopError:
