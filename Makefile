@@ -4,22 +4,27 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL = .venv/bin/python -m pip install --quiet $(PIP_OPTIONS) --disable-pip-version-check --constraint requirements.lock
 # These start, kill and restart real workers, which takes half of all the time. `make test ALL=1` runs them too.
-PROCESS_TESTS = tests/test_kills.py tests/test_launchers.py tests/test_containers.py tests/test_stack.py
+PROCESS_TESTS = tests/test_kills.py tests/test_launchers.py tests/test_containers.py tests/test_stack.py \
+	tests/test_project.py::test_two_first_runs_at_once_from_a_git_install
 
-.PHONY: run test lint lock
+.PHONY: run test lint lock engines
 
 run: .venv/.installed
 	.venv/bin/dvc repro --quiet sample-data
 	.venv/bin/tuneloop run summarize
 
 test: .venv/.installed-dev $(if $(shell command -v micromamba),.venv/bin/minio)
-	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(if $(ALL),,$(PROCESS_TESTS:%=--ignore %))
+	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(if $(ALL),,$(PROCESS_TESTS:%=--deselect %))
 
 lint: .venv/.installed-dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+# All that it takes to compile DeepSpeed's CPU Adam, which CI does while the rest is installed.
+engines: | .venv/bin/python
+	$(INSTALL) torch deepspeed ninja
 
 # Pins what .venv holds now.
 lock: .venv/.installed-dev

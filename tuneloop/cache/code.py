@@ -19,6 +19,7 @@ PLUMBING = tuple(
         "cache",
         "config",
         "console",
+        "data.moving",
         "errors",
         "files",
         "hub",

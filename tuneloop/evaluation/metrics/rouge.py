@@ -6,10 +6,13 @@ from functools import cache, lru_cache
 from typing import Any
 
 import regex
-from nltk.stem.porter import PorterStemmer
-from rouge_score.rouge_scorer import RougeScorer
 
 from tuneloop.evaluation.metrics.base import UNSPACED
+from tuneloop.libraries import hidden
+
+with hidden("sklearn"), hidden("scipy.stats"):
+    from nltk.stem.porter import PorterStemmer
+    from rouge_score.rouge_scorer import RougeScorer
 
 KINDS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 

@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from filelock import FileLock
 from torch import Tensor
-from torch.utils.cpp_extension import get_default_build_root
 
 from tuneloop.errors import ParamsError, RunError
 from tuneloop.libraries import hidden
 from tuneloop.recipes.objectives.base import Objective
 from tuneloop.training.strategies.base import Holding, Strategy, T, optimizer_bytes, trainable
+from tuneloop.training.strategies.cpu_adam import cpu_adam
 
 with hidden("mlflow"):
     import deepspeed
@@ -125,13 +124,7 @@ class DeepSpeed(Strategy):
         betas = (train.betas[0], train.betas[1])
         if not train.deepspeed.offload:
             return torch.optim.AdamW(groups, betas=betas, eps=train.epsilon, fused=True)
-        # CPU Adam is compiled on first use, under a lock file that torch waits on for ever if a build was killed.
-        # In a folder of our own, and behind a lock that dies with its holder, any such file is known to be stale.
-        builds = Path(get_default_build_root(), "tuneloop", f"{torch.__version__}-{deepspeed.__version__}")
-        os.environ["TORCH_EXTENSIONS_DIR"] = str(builds)
-        with FileLock(builds / "build.lock"):
-            (builds / "cpu_adam" / "lock").unlink(missing_ok=True)
-            return DeepSpeedCPUAdam(groups, betas=betas, eps=train.epsilon)
+        return cpu_adam(groups, betas=betas, eps=train.epsilon)
 
 
 def _without_frozen(module: torch.nn.Module, state: dict[str, Any], *_: Any) -> None:

@@ -1,0 +1,35 @@
+"""DeepSpeed's CPU Adam, which is compiled on first use. Running this module compiles it ahead of that."""
+
+import hashlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from torch.utils.cpp_extension import get_default_build_root
+
+from tuneloop.libraries import hidden
+
+with hidden("mlflow"):
+    import deepspeed
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+
+def cpu_adam(groups: list[dict[str, Any]], **options: Any) -> Any:
+    """torch waits for ever on the lock file of a build that was killed.
+
+    In a folder of our own, and behind a lock that dies with its holder, any such file is known to be stale.
+    """
+    # A build names its environment's headers, so two environments would keep rebuilding a shared one.
+    environment = hashlib.sha256(sys.prefix.encode()).hexdigest()[:8]
+    builds = Path(get_default_build_root(), "tuneloop", f"{torch.__version__}-{deepspeed.__version__}-{environment}")
+    os.environ["TORCH_EXTENSIONS_DIR"] = str(builds)
+    with FileLock(builds / "build.lock"):
+        (builds / "cpu_adam" / "lock").unlink(missing_ok=True)
+        return DeepSpeedCPUAdam(groups, **options)
+
+
+if __name__ == "__main__":
+    cpu_adam([{"params": [torch.zeros(1)]}])
