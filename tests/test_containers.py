@@ -13,14 +13,12 @@ from tests.support.waiting import eventually
 from tests.test_sagemaker import on_sagemaker
 from tuneloop.aws.folders import Folder
 from tuneloop.errors import ParamsError
-from tuneloop.launch import detached
 from tuneloop.launch.job import JobFolder
 from tuneloop.training.job import Summary
 
 
 @pytest.fixture
 def cloud(tmp_path, s3, monkeypatch):
-    monkeypatch.setattr(detached, "LONGEST_PAUSE", 0.5)
     with services(tmp_path / "cloud", monkeypatch) as server:
         server.runs = True
         yield server
@@ -36,16 +34,17 @@ def test_two_nodes_are_interrupted_resume_and_deliver_a_model_that_is_registered
     on_sagemaker(lab, bucket, spot=True, secrets={"HF_TOKEN": "hub"})
     lab.set(launch={"nodes": 2, "threads": 1, "evaluation": "backend"})
 
-    def has_reported():
+    def has_a_step(folder, pattern):
         assert not running.done(), running.result()
-        files = lab.project.workplace(NAME).glob("train-*/attempt-1/events.jsonl")
-        return any(event.kind == "step" for file in files for event in JobFolder(file.parent).new_events())
+        folders = (JobFolder(file.parent) for file in folder.glob(f"{pattern}/events.jsonl"))
+        return any(event.kind == "step" for each in folders for event in each.new_events())
 
     with ThreadPoolExecutor() as thread:
         running = thread.submit(lab.run)
-        eventually(has_reported, 240)
+        eventually(lambda: has_a_step(cloud.folder, "*/*/tmp/*/attempt"), 240, pause=0.05)
         [training] = cloud.jobs.values()
         assert training.interrupt() == [1, 1]
+        eventually(lambda: has_a_step(lab.project.workplace(NAME), "train-*/attempt-1"))
         for root in training.roots:
             assert "saved a checkpoint" in (root / "output/failure").read_text()
             shutil.rmtree(root / "tmp")
