@@ -105,4 +105,4 @@ def _cached(run: PipelineRun, work: Work) -> Output:
     needed = run.force or not run.store.has(work)
     storage = run.project.state / "prefect" / "results"
     ran = build.with_options(name=work.stage, refresh_cache=needed, result_storage=storage)(run, work)
-    return announce(run.name, replace(run.store.get(work), ran=needed and ran))
+    return announce(run, replace(run.store.get(work), ran=needed and ran))

@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 from tests.support.lab import documents, tickets
 from tests.support.models import EOS, network, tokenizer
 from tuneloop.config.params import Params
-from tuneloop.data import prose
+from tuneloop.data import formats
 from tuneloop.data.blocks import Blocking, Document
+from tuneloop.data.formats import prose
+from tuneloop.data.raw import Reading
 from tuneloop.data.token_files import Examples
 from tuneloop.errors import DataError, InputError
 from tuneloop.versioning import graph
@@ -56,7 +58,7 @@ def test_an_eos_of_zero_counts_and_a_spelt_special_token_is_text():
 )
 def test_what_a_document_is_in_plain_text(tmp_path, text, kind, expected):
     (tmp_path / "a.txt").write_bytes(text.encode())
-    assert [row.cells["text"] for row in prose.read_prose(tmp_path / "a.txt", "a.txt", kind)] == expected
+    assert [row.cells["text"] for row in formats.read(tmp_path / "a.txt", "a.txt", Reading(kind))] == expected
 
 
 @given(st.text("ab \n\u2028", max_size=90), st.sampled_from(["auto", "paragraph", "line", "file"]))
@@ -64,7 +66,7 @@ def test_documents_are_bounded_and_add_up_to_the_file(tmp_path_factory, text, ki
     (file := tmp_path_factory.getbasetemp() / "prose.txt").write_bytes(text.encode())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(prose, "LONGEST", 8)
-        found = [row.cells["text"] for row in prose.read_prose(file, "a.txt", kind)]
+        found = [row.cells["text"] for row in formats.read(file, "a.txt", Reading(kind))]
     assert "".join(found) == text
     assert all(0 < len(document) <= 32 for document in found)
 
@@ -93,7 +95,7 @@ def test_every_document_is_accounted_for(lab):
     lab.on_text("pretrain", validation_fraction=0.3, validation_limit=5)
     lab.write("data/train.jsonl", [*documents(40), {"text": " "}, {"text": None}, *documents(2, seed=1)])
     report = lab.prepare()
-    assert (report.dropped["empty_input"], report.dropped["in_test"], len(blocks(lab, "validation"))) == (2, 2, 5)
+    assert (report.dropped["empty_text"], report.dropped["in_test"], len(blocks(lab, "validation"))) == (2, 2, 5)
     assert report.rows_read == 60 == sum(split.rows for split in report.splits.values()) + sum(report.dropped.values())
 
 
@@ -124,7 +126,7 @@ def test_a_count_comes_from_the_split_of_its_name_if_there_is_one_in_any_recipe(
         ("data.train=data/train.jsonl[name:en]", "picks a Hub dataset's configuration"),
         ("data.train=data/train.jsonl|", "no source on one side"),
         ("data.test=data/test.jsonl[train:5]", "has no place"),
-        ("data.train=data/train.jsonl|other.jsonl", r"other\.jsonl:1 has no column 'text'"),
+        ("data.train=data/train.jsonl|other.jsonl", r"other\.jsonl: cannot tell the text"),
         ("data.train=other.jsonl", "cannot tell the text among the columns"),
     ],
 )

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from tests.support.models import BOS, END_OF_TURN, EOS, PAD, tokenizer
 from tuneloop.data.example import IGNORED
+from tuneloop.data.raw import Origin, RawRow
 from tuneloop.data.rows import Row
-from tuneloop.data.text import RawRow
 from tuneloop.recipes import RECIPES
 from tuneloop.runtime import Prompter, Spec
 
@@ -87,5 +87,5 @@ def test_padded_tokenised_rows_equal_their_text(encoder_decoder, filler):
         "attention_mask": [1] * len(example.input_ids) + [0] * 3,
         "labels": example.labels + [filler] * 3,
     }
-    decoded = encode.decode(RawRow("here", cells))
+    decoded = encode.decode(RawRow(Origin("here"), cells))
     assert (decoded.inputs, decoded.references, encode.encode(decoded)) == (row.inputs, row.references, example)

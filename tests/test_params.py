@@ -34,9 +34,41 @@ def test_yaml_is_1_2():
     assert (demo.train.learning_rate, demo.train.steps, demo.data.prefix) == (1e-4, 10, "no")
 
 
+def test_params_are_read_as_people_type_them(tmp_path):
+    extra = "    train: {steps: 10_000, checkpoint_steps: 0.5, batch_size: 1e2, deterministic: Yes}\n    push: no\n"
+    (file := tmp_path / "params.yaml").write_text(MINIMAL + extra, "utf-8-sig", newline="\r\n")
+    demo = Params.read(file).pipeline("demo", ["data.none_word=no"])
+    assert (demo.train.steps, demo.train.checkpoint_steps, demo.train.batch_size) == (10_000, 0.5, 100)
+    assert (demo.train.deterministic, demo.push, demo.data.none_word) == (True, False, "no")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (MINIMAL.encode("utf-16"), "params.yaml:1: this is not UTF-8"),
+        (MINIMAL.encode("utf-16-le"), "as UTF-16 does"),
+        (f"{MINIMAL}# é".encode("cp1252"), "params.yaml:6: this is not UTF-8"),
+        (MINIMAL.replace(": sft", ":\xa0sft").encode(), r"params.yaml:3: U\+00A0 only looks like a space"),
+        (MINIMAL.encode() + b"#" * 2**20, "limit of 1 MiB"),
+        (b"x-a: " + b"[" * 5000, "limit of 32 levels"),
+        (b"x-a: &a [*a]", "limit of 100,000 values"),
+        (
+            b"x-0: &0 a\n" + b"".join(b"x-%d: &%d [*%d, *%d]\n" % (n + 1, n + 1, n, n) for n in range(60)),
+            "100,000 values",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_cannot_be_params_names_the_cause(tmp_path, content, message):
+    (tmp_path / "params.yaml").write_bytes(content)
+    with pytest.raises(ParamsError, match=message):
+        Params.read(tmp_path / "params.yaml")
+
+
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
+        ("train: {steps: 1.5}", "train.steps: expected a valid integer"),
         ("train: {learning_rat: 1}", r"params.yaml:6: pipelines.demo.train.learning_rat: unknown key.*'learning_rate'"),
         ("trian: {}", "Did you mean 'train'"),
         ("train: {micro_batch_size: 1}", "Did you mean 'launch.micro_batch_size'"),

@@ -96,7 +96,7 @@ def test_only_the_last_answer_of_a_conversation_is_scored(lab):
         ({"chosen": turns("a"), "rejected": turns("a", "d")}, "must end with the assistant's answer"),
         ({"chosen": "a", "rejected": "b"}, "There is no prompt"),
         ({"prompt": "z", "chosen": turns("a", "b"), "rejected": turns("a", "d")}, "not in chosen's conversation"),
-        ({"prompt": "a", "good": "b", "bad": "c"}, "columns: {input: A, chosen: B, rejected: C}"),
+        ({"prompt": "a", "good": "b", "bad": "c"}, "columns: {input: prompt, chosen: good, rejected: bad}"),
     ],
 )
 def test_a_malformed_pair_names_its_fault(lab, row, message):

@@ -173,7 +173,7 @@ def test_a_preset_brings_its_sample_data_under_dvc(tmp_path):
         (["--preset", "sft", "--recipe", "ppo"], "Give --reward"),
         (["--preset", "ppo", "--reward", "mine:score"], "there is no mine.py"),
         (["--preset", "rlhf", "--name", "one"], "has several pipelines"),
-        (["--recipe", "sft"], "Give --recipe, --model and --data"),
+        (["--recipe", "sft"], "Give --model and --data"),
     ],
 )
 def test_a_bad_init_writes_nothing(tmp_path, arguments, message):

@@ -97,11 +97,11 @@ def test_columns_are_detected(lab, row, columns):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", b'{"input": "a", "output": "b"}\n{"input": "c", "outp', "a.jsonl:2: not valid JSON"),
+        ("a.jsonl", b'{"input": "a", "output": "b"}\n{"input": "c", "outp', "a.jsonl:2: the file is cut off"),
         ("a.jsonl", b'{"input": "a", "output": "b"}\n"text"\n', "a.jsonl:2: expected an object"),
         ("a.jsonl", b'{"input": "a", "output": {"b": 1}}', "a.jsonl:1: 'output' holds a dict"),
         ("a.jsonl", b'{"input": "a", "output": "\\ud83d"}', "half a character"),
-        ("a.jsonl", b'{"x": "a", "y": "b"}', "columns: {input: A, output: B}"),
+        ("a.jsonl", b'{"x": "a", "y": "b"}', "columns: {input: x, output: y}"),
         ("a.jsonl", b'{"input": "a", "answer": "b", "summary": "c"}', "could be any of 'answer', 'summary'"),
         ("a.jsonl", b"\n", "has no rows"),
         ("a.jsonl", b'{"messages": [{"role": "robot", "content": "a"}]}', "the role 'robot'"),

@@ -3,10 +3,11 @@
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain, islice
 from types import TracebackType
-from typing import Self
+from typing import Self, TypeVar
 
 from rich.console import Console
 from rich.live import Live
@@ -16,14 +17,17 @@ from rich.text import Text
 log = logging.getLogger(__name__)
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+T = TypeVar("T")
+
+ITEMS_WORTH_A_METER = 5000
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e\ud800-\udfff]")
 URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+@")
 URL_SECRET = re.compile(r"(?i)([?&;][\w-]*(?:password|pwd|token|secret|key|signature)[\w-]*=)[^&;\s'\"]+")
 
 
 def inert(text: str) -> str:
     """Spell out control characters, so that text from data or a model cannot drive the terminal."""
-    return CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    return CONTROL.sub(lambda match: f"\\{'x' if match[0] <= chr(255) else 'u'}{ord(match[0]):02x}", text)
 
 
 def redact(text: str) -> str:
@@ -72,7 +76,7 @@ class Meter:
 
     SECONDS_BETWEEN_LINES = 10
 
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str, transient: bool = False) -> None:
         self.label = label
         self.first: tuple[float, int] | None = None
         self.last_line = -float("inf")
@@ -82,6 +86,7 @@ class Meter:
             MofNCompleteColumn(),
             TextColumn("{task.description}", markup=False),
             console=stderr,
+            transient=transient,
         )
         self.task = self.bar.add_task("starting", total=None)
 
@@ -94,14 +99,26 @@ class Meter:
         if stderr.is_terminal:
             self.bar.stop()
 
-    def update(self, done: int, total: int, *details: str) -> None:
+    def update(self, done: int, total: int | None, *details: str) -> None:
         now = time.monotonic()
         began, done_then = self.first = self.first or (now, done)
-        if done_then < done < total:
+        if total and done_then < done < total:
             details += (f"{duration((now - began) / (done - done_then) * (total - done))} left",)
         text = "  ".join(details)
         if stderr.is_terminal:
             self.bar.update(self.task, completed=done, total=total, description=text)
         elif done == total or now - self.last_line >= self.SECONDS_BETWEEN_LINES:
             self.last_line = now
-            log.info("%s", f"{self.label} {done}/{total}  {text}".rstrip())
+            log.info("%s", f"{self.label} {done}{f'/{total}' if total else ''}  {text}".rstrip())
+
+
+def counting(label: str, items: Iterable[T], total: int | None = None) -> Iterator[T]:
+    """Shows a meter, if there turn out to be enough items to wait for."""
+    rest = iter(items)
+    yield from islice(rest, ITEMS_WORTH_A_METER)
+    for first in rest:
+        with Meter(label, transient=True) as meter:
+            for done, item in enumerate(chain([first], rest), ITEMS_WORTH_A_METER):
+                if done % 1000 == 0:
+                    meter.update(done, total)
+                yield item

@@ -36,6 +36,7 @@ def make_private(folder: Path) -> Path:
 @dataclass(frozen=True)
 class Project:
     root: Path
+    _state: Path | None = None
 
     @classmethod
     def find(cls, start: Path | str = ".") -> "Project":
@@ -65,7 +66,13 @@ class Project:
     @property
     def state(self) -> Path:
         """The private folder: stage outputs, checkpoints, and by default MLflow's and Prefect's data."""
-        return make_private(self._workspace() / ".tuneloop")
+        return self._state or make_private(self._workspace() / ".tuneloop")
+
+    @contextmanager
+    def as_guest(self) -> Iterator["Project"]:
+        """The same folder, to read from and leave nothing in."""
+        with tempfile.TemporaryDirectory(prefix="tuneloop-") as state:
+            yield Project(self.root, Path(state))
 
     def _workspace(self) -> Path:
         """A queued DVC experiment runs in a passing copy of the project, and shares the real one's state."""

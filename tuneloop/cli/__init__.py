@@ -3,7 +3,7 @@
 import click
 
 from tuneloop import __version__
-from tuneloop.cli import doctor, operation, pipelines, projects, registry, scoring, serving
+from tuneloop.cli import doctor, inspecting, operation, pipelines, projects, registry, scoring, serving
 from tuneloop.cli.output import Commands
 
 
@@ -15,6 +15,7 @@ def main() -> None:
 
 for _command in (
     projects.init,
+    inspecting.inspect,
     pipelines.run,
     pipelines.stage,
     pipelines.join,

@@ -13,7 +13,7 @@ from tuneloop.scaffold import presets
 
 @click.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path), metavar="DIR")
-@click.option("--recipe", help=f"The training method: {', '.join(RECIPES)}.")
+@click.option("--recipe", help=f"The training method: {', '.join(RECIPES)}. Default: by the data.")
 @click.option("--model", help="A Hub id or a folder.")
 @click.option("--data", help="A file, folder, glob or Hub dataset.")
 @click.option("--name", help="The pipeline's and the registered model's name. Default: the preset's, or DIR's.")
@@ -25,8 +25,8 @@ def init(folder: Path, **given: str | None) -> None:
     from tuneloop.scaffold.project import Choices, create
 
     choices = Choices(**given)
-    if not choices.preset and not (choices.recipe and choices.model and choices.data):
-        raise click.UsageError("Give --recipe, --model and --data; or a --preset, such as summarize.")
+    if not choices.preset and not (choices.model and choices.data):
+        raise click.UsageError("Give --model and --data; or a --preset, such as summarize.")
     names = create(folder, choices)
     say(f"Created the pipeline{'s' * (len(names) > 1)} {', '.join(names)} in {folder / 'params.yaml'}. Next:")
     say(f"  cd {shlex.quote(str(folder))} && tuneloop run")

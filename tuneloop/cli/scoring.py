@@ -1,12 +1,14 @@
 """`score`."""
 
+import logging
 from pathlib import Path
 
 import click
 
 from tuneloop.cli.output import json_option, print_json, say
-from tuneloop.data.text import open_text
 from tuneloop.errors import DataError
+
+log = logging.getLogger(__name__)
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -39,5 +41,14 @@ def score(predictions: Path, references: Path, as_json: bool) -> None:
 
 
 def _lines(path: Path) -> list[str]:
-    with open_text(path, str(path)) as text:
-        return [line.removesuffix("\n") for line in text]
+    from tuneloop.data.formats.opening import opened
+    from tuneloop.data.formats.text import STRAY_BYTE
+    from tuneloop.data.raw import Origin, Reading
+
+    with opened(path, origin := Origin(str(path)), Reading()) as content:
+        lines = list(content.text.lines())
+    if stray := next((number for number, line in lines if STRAY_BYTE.search(line)), None):
+        raise DataError(f"{origin.place(stray)}: this is not UTF-8 text. Save the file as UTF-8.")
+    for notice in origin.notices:
+        log.warning("%s: %s", path, notice)
+    return [line.removesuffix("\n") for _, line in lines]

@@ -13,7 +13,8 @@ from tuneloop.config.foreign.findings import Findings
 from tuneloop.config.foreign.merge import merge
 from tuneloop.config.launch import CREDENTIAL, SPELT_OUT
 from tuneloop.config.problems import Problem, explain
-from tuneloop.config.schema import Pipeline
+from tuneloop.config.schema import DataParams, Pipeline
+from tuneloop.config.section import Section
 from tuneloop.config.sections import writable
 from tuneloop.errors import ParamsError, suggest
 
@@ -89,6 +90,22 @@ class Params:
 
     def _place(self, keys: Sequence[object]) -> str:
         return f"params.yaml:{yaml.line_of(self.text, keys)}"
+
+
+class _Reading(Section):
+    data: DataParams
+
+
+def data_params(source: str, overrides: Sequence[str] = ()) -> DataParams:
+    """For reading a source outside any pipeline."""
+    written = {"data": {"train": source}}
+    for override in overrides:
+        if _override(written, override)[0] != "data":
+            raise ParamsError(f"{_shown(override)}: only keys under data say how a file is read.")
+    try:
+        return _Reading.model_validate(written).data
+    except ValidationError as error:
+        raise ParamsError("\n".join(f"{'.'.join(map(str, keys))}: {text}" for keys, text in explain(error))) from error
 
 
 def _shown(override: str) -> str:

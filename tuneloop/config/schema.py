@@ -43,6 +43,14 @@ def _loss_weight(text: str) -> str:
     return text
 
 
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"{name!r} is no encoding. Name one such as cp1251, latin-1, gbk or shift_jis") from None
+    return name
+
+
 Interval = Annotated[int | float, BeforeValidator(_interval)]
 Function = Annotated[str, AfterValidator(_function)]
 Lengths = Annotated[list[Count], BeforeValidator(_as_range), AfterValidator(_ascending)]
@@ -88,6 +96,12 @@ class DataParams(Section):
     regression: Text | None = Field(None, description="fixed rows on which a candidate may not get worse")
     slice_by: Text | None = Field(None, description="a column; a candidate may not get worse on any of its values")
     columns: dict[str, Text] = Field({}, description="role: column; omit to detect")
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = Field(
+        None, description="of files that are not Unicode; default: Windows-1252, with a notice"
+    )
+    sheet: Text | None = Field(None, description="of an Excel workbook; default: the one with the columns")
+    max_bad_rows: Fraction = Field(0.05, description="share of a source's rows that may be set aside as bad")
+    drop_near_duplicates: bool = Field(True, description="keep rows that nearly equal a test row out of training")
     template: Text = Field("auto", description="auto, alpaca, chat, plain, or a string with {role} fields")
     prefix: str = Field("", description="put before every input")
     max_length: Annotated[int, Field(ge=2)] = Field(

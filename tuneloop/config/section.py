@@ -1,14 +1,21 @@
 """What all sections of the params share."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 ONE_IS_A_LIST = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
+SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
+
+
+def _kinds(annotation: Any) -> set[Any]:
+    return {kind for part in get_args(annotation) for kind in _kinds(part) if isinstance(kind, type)} or {
+        annotation if isinstance(annotation, type) else None
+    }
 
 
 class Section(BaseModel):
@@ -19,6 +26,17 @@ class Section(BaseModel):
     def _empty_means_defaults(cls, value: Any) -> Any:
         """A section whose lines are all commented out reads as null."""
         return {} if value is None else value
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_people_type(cls, value: Any, info: ValidationInfo) -> Any:
+        """`no` is false and `1e4` is a count, but only for a key that takes nothing else."""
+        if not isinstance(value, str | float):
+            return value
+        kinds = _kinds(cls.model_fields[str(info.field_name)].annotation) - {type(None)}
+        if isinstance(value, str):
+            return SWITCHES.get(value.lower(), value) if kinds == {bool} else value
+        return int(value) if kinds == {int} and value.is_integer() else value
 
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

@@ -1,15 +1,15 @@
 """Documents to blocks of tokens, the same whether a corpus is prepared or streamed."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, field_serializer
 
+from tuneloop.data.cells import text_of
 from tuneloop.data.example import require_embedded
-from tuneloop.data.rows import key_of, text_of
+from tuneloop.data.raw import RawRow
+from tuneloop.data.rows import UnusableRow, key_of
 from tuneloop.data.shares import Shares
-from tuneloop.data.text import RawRow
 from tuneloop.errors import DataError
 from tuneloop.records import Record
 
@@ -17,19 +17,21 @@ DOCUMENTS_AT_ONCE, CHARACTERS_AT_ONCE = 256, 500_000
 
 
 class Document(NamedTuple):
-    place: str
+    raw: RawRow
     key: int
     text: str
 
 
-def documents(rows: Iterable[RawRow], column: str, dropped: Counter[str]) -> Iterator[Document]:
-    for raw in rows:
-        if column not in raw.cells:
-            raise DataError(f"{raw.place} has no column {column!r}. Every document needs it.")
-        if (text := text_of(raw, {"text": column}, "text")).strip():
-            yield Document(raw.place, key_of(text), text)
-        else:
-            dropped["empty_input"] += 1
+def document_of(raw: RawRow, column: str, drop: Callable[[RawRow, Exception], None]) -> Document | None:
+    try:
+        if raw.fault or not raw.has(column):
+            raise ValueError(raw.fault or f"it has no {column!r}. Every document needs it.")
+        if not (text := text_of(raw, {"text": column}, "text")).strip():
+            raise UnusableRow("empty_text")
+    except (UnusableRow, ValueError) as error:
+        drop(raw, error)
+        return None
+    return Document(raw, key_of(text), text)
 
 
 def next_chunk(stream: Iterator[Document], most: int = DOCUMENTS_AT_ONCE) -> list[Document]:
@@ -59,7 +61,7 @@ class Blocking(BaseModel):
             try:
                 require_embedded(ids, self.embeddings)
             except ValueError as error:
-                raise DataError(f"{document.place}: {error}") from error
+                raise DataError(f"{document.raw.place}: {error}") from error
         return rows
 
     def cut(self, carried: list[int], rows: Iterable[list[int]]) -> tuple[list[list[int]], list[int]]:
@@ -93,7 +95,9 @@ class StreamPlan(Record):
 
     source: str
     """Its digest."""
-    column: str
+    columns: list[str]
+    """For each of its parts."""
+    max_bad_rows: float
     documents: str
     blocking: Blocking
     held_out: HeldOut

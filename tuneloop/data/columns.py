@@ -1,31 +1,42 @@
 """Decides which column plays which role."""
 
-from collections.abc import Mapping, Sequence
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
 
+from tuneloop.data.names import PASSAGES, QUESTIONS, Names
+from tuneloop.data.raw import plain_name
 from tuneloop.errors import DataError, suggest
 
 Columns = dict[str, str]
 """Role → column."""
 
 TOKENIZED: Columns = {"input_ids": "input_ids", "labels": "labels"}
-
-USUAL_NAMES = {
-    "system": ("system",),
-    "instruction": ("instruction",),
-    "input": ("input", "prompt", "question", "source", "context", "text", "document", "article", "dialogue"),
-    "output": ("output", "response", "completion", "answer", "target", "summary", "highlights"),
-    "messages": ("messages",),
-    "chosen": ("chosen", "chosen_response", "preferred"),
-    "rejected": ("rejected", "rejected_response"),
-}
+CONTEXT = ("system", "tools", "history")
+"""Roles that go with any prompt."""
 # Beside an instruction, these usually hold where a row came from, or the whole prompt again.
-ONLY_WITHOUT_INSTRUCTION = {"source", "text", "prompt"}
+ONLY_WITHOUT_INSTRUCTION = ("source", "text", "prompt")
+COLUMNS_SHOWN = 20
+
+
+def named(present: Sequence[str], names: Collection[str]) -> list[str]:
+    """The columns that have one of these names."""
+    wanted = set(map(plain_name, names))
+    return [column for column in present if plain_name(column) in wanted]
+
+
+def as_param(columns: Columns) -> str:
+    def written(column: str) -> str:
+        is_plain = re.fullmatch(r"(?i)(?!(true|false|null)$)[a-z][\w.]*", column)
+        return column if is_plain else json.dumps(column, ensure_ascii=False)
+
+    return f"`columns: {{{', '.join(f'{role}: {written(column)}' for role, column in columns.items())}}}`"
 
 
 def map_columns(
     source: str,
     present: Sequence[str],
-    usual: Mapping[str, Sequence[str]],
+    usual: Names,
     given: Mapping[str, str],
     shapes: Sequence[Sequence[str]],
     also: Sequence[str] = (),
@@ -35,43 +46,52 @@ def map_columns(
     Each of `shapes` is a set of roles that makes a row. The first is the one to suggest. `also` is one more,
     which is settled for only after the other roles have been looked for.
     """
-    roles, columns = list(usual), dict(given)
+    columns, doubts = dict(given), list[str]()
 
     def complete() -> bool:
         return any(columns.keys() >= set(shape) for shape in shapes)
 
     for role, column in given.items():
-        if column not in present:
+        if not named(present, [column]):
             raise DataError(f"data.columns.{role}: {source} has no column {column!r}. {suggest(column, present)}")
-    if not given and "output" in roles and set(TOKENIZED) <= set(present):
+    if not given and "output" in usual and set(TOKENIZED) <= set(present):
         return dict(TOKENIZED)
-    if not complete():
-        for role in roles:
-            if role not in columns and (found := _detect(source, present, role, usual[role], columns)):
-                columns[role] = found
+    for role in [] if complete() else [role for role in usual if role not in given]:
+        free = [column for column in present if column not in named(present, columns.values())]
+        if found := _candidates(role, usual, free, columns):
+            columns[role] = found[0]
+        if len(found) > 1:
+            doubts.append(f"the {role} could be any of {', '.join(map(repr, found))}")
+    if "messages" in columns and "output" in columns and not given.keys() >= {"messages", "output"}:
+        choices = [
+            as_param({"messages": columns["messages"]}),
+            as_param({"input": columns.get("input", columns["messages"]), "output": columns["output"]}),
+        ]
+        raise DataError(f"{source} has both conversations and a response column. Choose {' or '.join(choices)}.")
     if "messages" in columns:
-        if "output" in columns:
-            raise DataError(
-                f"{source} has both conversations and a response column. Choose with "
-                f"`columns: {{messages: {columns['messages']}}}`, or by naming the input and the output."
-            )
-        columns = {role: column for role, column in columns.items() if role not in ("instruction", "input", "text")}
+        columns = {role: name for role, name in columns.items() if role not in ("instruction", "input", "text")}
+    columns = {role: columns[role] for role in usual if role in columns}
     if not complete() and not (also and columns.keys() >= set(also)):
-        example = ", ".join(f"{role}: {letter}" for role, letter in zip(shapes[0], "ABC", strict=False))
-        raise DataError(
-            f"{source}: cannot tell the {' and the '.join(shapes[0])} among the columns "
-            f"{', '.join(map(repr, present))}. Name them under data, as in `columns: {{{example}}}`. "
-            f"The roles are: {', '.join(roles)}."
-        )
-    return {role: columns[role] for role in roles if role in columns}
+        raise _unknown(source, present, columns, shapes[0], usual)
+    if doubts:
+        raise DataError(f"{source}: {'; '.join(doubts)}. Choose under data, as in {as_param(columns)}.")
+    return columns
 
 
-def _detect(source: str, present: Sequence[str], role: str, usual: Sequence[str], taken: Columns) -> str | None:
-    names = set(usual) - (ONLY_WITHOUT_INSTRUCTION if "instruction" in taken else set())
-    found = [column for column in present if column.strip().lower() in names and column not in taken.values()]
-    if len(found) > 1:
-        raise DataError(
-            f"{source}: the {role} could be any of {', '.join(map(repr, found))}. "
-            f"Choose under data, as in `columns: {{{role}: {found[0]}}}`."
-        )
-    return found[0] if found else None
+def _candidates(role: str, usual: Names, free: Sequence[str], taken: Columns) -> list[str]:
+    found = named(free, usual[role])
+    if role == "instruction" and not found and "input" in usual and "input" not in taken:
+        inputs = named(free, usual["input"])
+        return named(inputs, QUESTIONS) if named(inputs, PASSAGES) else []
+    weak = named(found, ONLY_WITHOUT_INSTRUCTION if "instruction" in taken else ["source"] * (len(found) > 1))
+    return [column for column in found if role != "input" or column not in weak]
+
+
+def _unknown(source: str, present: Sequence[str], found: Columns, shape: Sequence[str], usual: Names) -> DataError:
+    free = iter([column for column in present if column not in found.values()])
+    example = {role: found.get(role) or next(free, "NAME") for role in shape}
+    shown = [repr(column[:60]) for column in present[:COLUMNS_SHOWN]] + ["…"] * (len(present) > COLUMNS_SHOWN)
+    return DataError(
+        f"{source}: cannot tell the {' and the '.join(shape)} among the columns {', '.join(shown)}. Name them under "
+        f"data, as in {as_param(example)}. A table needs a header for that. The roles are: {', '.join(usual)}."
+    )

@@ -1,21 +1,22 @@
-"""Sorts documents into train, validation and test, cuts them into blocks, and accounts for each one."""
+"""Sorts documents into train, validation and test, and cuts them into blocks."""
 
 import math
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import groupby
+from functools import partial
+from itertools import compress, groupby
 
 from tuneloop.config.schema import DataParams
-from tuneloop.data.blocks import Blocking, Document, HeldOut, StreamPlan, documents, next_chunk
-from tuneloop.data.columns import Columns
+from tuneloop.console import counting
+from tuneloop.data.blocks import Blocking, Document, HeldOut, StreamPlan, document_of, next_chunk
 from tuneloop.data.example import Example
-from tuneloop.data.report import DataReport, SourceReport, SplitReport
-from tuneloop.data.rows import Row
-from tuneloop.data.selection import Source
+from tuneloop.data.leaks import Leaks, Text
+from tuneloop.data.ledger import Ledger
+from tuneloop.data.raw import RawRow
+from tuneloop.data.report import DataReport
+from tuneloop.data.rows import Row, UnusableRow
 from tuneloop.data.shares import Shares
-from tuneloop.data.text import RawRow
 from tuneloop.errors import DataError
 from tuneloop.runtime import Prompter
 
@@ -49,34 +50,27 @@ class Shelf:
 class Corpus:
     """Consume `train()` first. It collects the held-out documents on its way."""
 
-    def __init__(
-        self,
-        data: DataParams,
-        sources: Mapping[str, Source],
-        columns: Mapping[str, Columns],
-        prompter: Prompter,
-        blocking: Blocking,
-    ) -> None:
-        self.data, self.sources, self.prompter, self.blocking = data, sources, prompter, blocking
-        self.read = {s: SourceReport(digest=source.digest, columns=columns[s]) for s, source in sources.items()}
-        self.kept = {split: SplitReport(blocks=0) for split in ("train", "validation", "test")}
-        self.kept |= {"regression": SplitReport()} if "regression" in sources else {}
+    def __init__(self, data: DataParams, ledger: Ledger, prompter: Prompter, blocking: Blocking) -> None:
+        self.data, self.ledger, self.prompter, self.blocking = data, ledger, prompter, blocking
+        self.kept, self.sources = ledger.kept, (sources := {s: each.source for s, each in ledger.surveys.items()})
         self.held_out = HeldOut(shares=Shares.of(data, sources))
         limits = {"validation": data.validation_limit, "test": data.test_limit if data.streaming else math.inf}
         limits |= {split: math.inf for split in limits if split in sources and sources[split].is_counted}
         limits |= {"regression": math.inf} if "regression" in sources else {}
         self.shelves = {split: Shelf(limit * blocking.length) for split, limit in limits.items()}
         self.trained_on: list[int] = []
-        self.dropped: Counter[str] = Counter()
+        self.tested: list[tuple[str, Text]] = []
         self.tail_tokens = 0
 
     def train(self) -> Iterator[Example]:
         """None of a stream, which is read only until it has given a block, and filled the other splits."""
         for origin in ("regression", "test", "validation"):
-            for document in self._documents(origin) if origin in self.sources else ():
-                self._hold(origin, document)
-                if self.data.streaming and self.shelves[origin].is_full:
-                    break
+            if origin in self.sources:
+                for document in filter(None, self._documents(origin)):
+                    self._hold(origin, origin, document)
+                    if self.data.streaming and self.shelves[origin].is_full:
+                        break
+                self.ledger.require_few_bad(origin)
         if self.data.streaming:
             self._look_ahead()
         else:
@@ -86,22 +80,47 @@ class Corpus:
         counts, stream, carried = self.kept["train"], self._for_training(), list[int]()
         while chunk := next_chunk(stream):
             rows = self.blocking.tokenize(self.prompter.tokenizer, chunk)
-            counts.rows, counts.tokens = counts.rows + len(chunk), counts.tokens + sum(map(len, rows))
-            self.trained_on += (document.key for document in chunk)
+            counts.tokens += sum(map(len, rows))
             blocks, carried = self.blocking.cut(carried, rows)
             yield from self._counted("train", blocks)
         self._require_a_block(counts.tokens)
         yield from self._counted("train", tail := self.blocking.tail(carried))
         self.tail_tokens = 0 if tail else len(carried)
 
+    def _for_training(self) -> Iterator[Document]:
+        """The source is read once for what is held out, and then once for each copy, which keeps copies apart."""
+        survey, counts = self.ledger.surveys["train"], self.kept["train"]
+        documents = counting("splitting", self._documents("train"), survey.count)
+        wanted = bytearray(document is not None and self._is_left(document) for document in documents)
+        self.ledger.require_few_bad("train")
+        leaks = Leaks(self.tested)
+        for lap in range(math.ceil(max(part.weight for part in survey.source.parts))):
+            rows = compress(enumerate(survey.source.rows()), wanted)
+            found = ((n, at, each) for n, (at, raw) in rows if (each := self._document("train", at, raw)))
+            checked = leaks.checked((each, Text(each[2].text)) for each in found)
+            for (number, at, document), copied in counting("tokenising", checked, sum(wanted)):
+                copies = 0 if copied else survey.source.parts[at].copies(document.key)
+                wanted[number] = copies > lap + 1
+                if not copies:
+                    reason = UnusableRow.near(copied) if copied else UnusableRow("by_weight")
+                    self.ledger.drop("train", document.raw, reason)
+                    continue
+                if not lap:
+                    counts.rows, counts.repeats = counts.rows + 1, counts.repeats + copies - 1
+                    self.trained_on.append(document.key)
+                yield document
+            leaks = Leaks([])
+
     def _look_ahead(self) -> None:
         wanted, tokens = [self.shelves[split] for split, share in self.held_out.shares._asdict().items() if share], 0
-        for document in self._for_training():
+        for document in filter(self._is_left, filter(None, self._documents("train"))):
             self.kept["train"].rows += 1
             if tokens < self.blocking.length:
                 tokens += len(self.blocking.tokenize(self.prompter.tokenizer, [document])[0])
             elif all(shelf.is_full for shelf in wanted):
                 break
+        else:
+            self.ledger.require_few_bad("train")
         self._require_a_block(tokens)
 
     def validation(self) -> list[Example]:
@@ -118,54 +137,51 @@ class Corpus:
         return sorted(rows, key=lambda row: row.key)
 
     def report(self) -> DataReport:
-        return DataReport(
-            rows_read=sum(source.rows for source in self.read.values()),
-            dropped=dict(sorted(self.dropped.items())),
-            truncated=0,
-            sources=self.read,
-            splits=self.kept,
-            template=self.prompter.spec.template,
-            streamed=self.data.streaming,
-            tail_tokens=self.tail_tokens,
-        )
+        template = self.prompter.spec.template
+        return self.ledger.report(template, streamed=self.data.streaming, tail_tokens=self.tail_tokens)
 
     def stream_plan(self) -> StreamPlan:
         return StreamPlan(
             source=self.sources["train"].digest,
-            column=self.read["train"].columns["text"],
+            columns=[columns["text"] for columns in self.ledger.surveys["train"].columns],
+            max_bad_rows=self.data.max_bad_rows,
             documents=self.data.documents,
             blocking=self.blocking,
             held_out=self.held_out,
             shuffle_buffer=self.data.shuffle_buffer,
         )
 
-    def _documents(self, origin: str) -> Iterator[Document]:
-        def rows() -> Iterator[RawRow]:
-            for raw in self.sources[origin].rows():
-                self.read[origin].rows += 1
-                yield raw
+    def _documents(self, origin: str) -> Iterator[Document | None]:
+        """None for each row that is set aside."""
+        for at, raw in self.sources[origin].rows():
+            self.ledger.read[origin].rows += 1
+            yield self._document(origin, at, raw)
 
-        return documents(rows(), self.read[origin].columns["text"], self.dropped)
+    def _document(self, origin: str, part: int, raw: RawRow) -> Document | None:
+        return document_of(raw, self.ledger.surveys[origin].columns[part]["text"], partial(self.ledger.drop, origin))
 
-    def _for_training(self) -> Iterator[Document]:
-        for document in self._documents("train"):
-            if (split := self.held_out.split_of(document.key)) == "train":
-                yield document
-            elif split in self.sources or document.key in self.held_out.test:
-                self.dropped[f"in_{split}"] += 1
-            else:
-                self._hold(split, document)
+    def _is_left(self, document: Document) -> bool:
+        """Whether it is for training. If not, it is held out or dropped."""
+        if (split := self.held_out.split_of(document.key)) == "train":
+            return True
+        if split in self.sources or document.key in self.held_out.test:
+            self.ledger.drop("train", document.raw, UnusableRow(f"in_{split}"))
+        else:
+            self._hold("train", split, document)
+        return False
 
-    def _hold(self, split: str, document: Document) -> None:
+    def _hold(self, origin: str, split: str, document: Document) -> None:
         if split == "validation" and self.held_out.split_of(document.key) == "test":
-            self.dropped["in_test"] += 1
+            self.ledger.drop(origin, document.raw, UnusableRow("in_test"))
         elif self.shelves[split].is_full:
-            self.dropped[f"over_{split}_limit"] += 1
+            self.ledger.dropped[f"over_{split}_limit"] += 1
         else:
             [ids] = self.blocking.tokenize(self.prompter.tokenizer, [document])
             self.shelves[split].add(document.key, ids)
             self.kept[split].rows += 1
             self.kept[split].tokens += len(ids)
+            if split != "validation" and self.data.drop_near_duplicates and not self.data.streaming:
+                self.tested.append((document.raw.place, Text(document.text)))
             if split in self.sources:
                 (self.held_out.validation if split == "validation" else self.held_out.test).add(document.key)
 

@@ -7,9 +7,11 @@ from typing import IO, Literal
 
 from tuneloop import hub
 from tuneloop.cache.digests import digest
-from tuneloop.data.formats import Shard, read_dataset, reader_for
+from tuneloop.data import formats
+from tuneloop.data.formats import Shard
+from tuneloop.data.formats.columnar import read_dataset
+from tuneloop.data.raw import Origin, RawRow, Reading
 from tuneloop.data.remote import open_ranged, patiently
-from tuneloop.data.text import RawRow
 from tuneloop.errors import DataError, suggest
 
 
@@ -34,7 +36,7 @@ class HubDataset:
     commit: str
     subset: str | None
     split: str
-    documents: str | None = None
+    reading: Reading
 
     @property
     def digest(self) -> str:
@@ -47,27 +49,23 @@ class HubDataset:
         """Through the cache of `datasets`, which reads more formats and keeps what it downloads."""
         import datasets
 
-        if self.documents and any(
+        if self.reading.documents and any(
             ".txt" in path for path in _paths(self.name, self.commit, self.subset).get(self.split, ())
         ):
             # It would take each line for a document, and drop its line end.
-            return (row for shard in self.shards() for row in shard())
+            return formats.end_to_end(self.shards())
         try:
             dataset = datasets.load_dataset(self.name, self.subset, split=self.split, revision=self.commit)
         except (ValueError, FileNotFoundError) as error:
             raise DataError(f"{self.name}: {error} Check data.subset and data.splits.") from error
-        return read_dataset(dataset, dataset.features, self.name)
+        return read_dataset(dataset, dataset.features, Origin(self.name, "Hub dataset"))
 
     def shards(self) -> list[Shard]:
         paths = _paths(self.name, self.commit, self.subset)
         if self.split not in paths:
             raise DataError(f"data.splits: {self.name} has no {self.split!r}. {suggest(self.split, paths)}")
-        return [partial(self._read, HubFile(self.name, self.commit, path)) for path in paths[self.split]]
-
-    def _read(self, file: HubFile) -> Iterator[RawRow]:
-        if not (reader := reader_for(file, self.documents)):
-            raise DataError(f"{file.name} is in no format that tuneloop can stream. Read the dataset whole.")
-        return reader(file, file.name)
+        files = [HubFile(self.name, self.commit, path) for path in paths[self.split]]
+        return [partial(formats.read, file, file.name, self.reading) for file in files]
 
 
 @cache

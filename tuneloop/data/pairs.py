@@ -2,41 +2,37 @@
 
 from typing import Any
 
-from tuneloop.data.columns import Columns
-from tuneloop.data.rows import TEXT_ROLES, Row, Turns, UnusableRow, holds_turns, split_last, text_of, turns_of
-from tuneloop.data.text import RawRow
+from tuneloop.data.cells import cell_of, read_cell, text_of
+from tuneloop.data.columns import CONTEXT, Columns
+from tuneloop.data.raw import RawRow
+from tuneloop.data.rows import Row, UnusableRow, prompt_of
+from tuneloop.data.turns import Turns, as_transcript, as_turns, holds_turns, split_last
 
 SIDES = ("chosen", "rejected")
 
 
 def parse_prompt(raw: RawRow, columns: Columns) -> Row:
     """A conversation that ends with an answer is asked without it."""
-    texts, turns = _prompt(raw, columns)
-    return _asking(Row(_inputs(texts, _unanswered(turns)), []))
+    texts, turns = prompt_of(raw, columns)
+    return _asking(Row(_inputs(texts, turns if "history" in columns else _unanswered(turns)), []))
 
 
 def parse_pair(raw: RawRow, columns: Columns) -> Row:
     """Each side is text, the assistant's turn, or the whole conversation with that turn last."""
-    texts, turns = _prompt(raw, columns)
-    (history, chosen), (other_history, rejected) = (_side(raw, columns, side) for side in SIDES)
+    texts, turns = prompt_of(raw, columns)
+    (history, chosen), (other_history, rejected) = _sides(raw, columns)
     if not (chosen.strip() and rejected.strip()):
         raise UnusableRow("empty_output")
     if history != other_history:
         raise ValueError("chosen and rejected must be one conversation up to their last answers.")
-    if not history and not columns.keys() - {"system", *SIDES}:
+    if not history and not columns.keys() - {*CONTEXT, *SIDES}:
         raise ValueError(
             "There is no prompt. Name its column in data.columns, or give whole conversations as messages."
         )
-    texts, turns = _joined(texts, _unanswered(turns), history)
+    texts, turns = _joined(texts, turns if "history" in columns else _unanswered(turns), history)
     if chosen == rejected:
         raise UnusableRow("same_pair")
     return _asking(Row(_inputs(texts, turns), [chosen], rejected=rejected))
-
-
-def _prompt(raw: RawRow, columns: Columns) -> tuple[dict[str, str], Turns]:
-    spoken = "messages" if "messages" in columns else "input" if holds_turns(raw, columns, "input") else None
-    texts = {role: text for role in TEXT_ROLES if role != spoken and (text := text_of(raw, columns, role)).strip()}
-    return texts, turns_of(raw, columns, spoken) if spoken else []
 
 
 def _unanswered(turns: Turns) -> Turns:
@@ -62,11 +58,20 @@ def _joined(texts: dict[str, str], turns: Turns, history: Turns) -> tuple[dict[s
     return system, opening + history
 
 
+def _sides(raw: RawRow, columns: Columns) -> list[tuple[Turns, str]]:
+    """Two texts are transcripts only if both look it, and open alike: an answer may also be a made-up dialogue."""
+    sides = [_side(raw, columns, side) for side in SIDES]
+    first, second = transcripts = [[] if history else as_transcript(text) for history, text in sides]
+    if not first or not second or (first[0] != second[0] and columns.keys() - {*CONTEXT, *SIDES}):
+        return sides
+    return [(turns[:-1], turns[-1]["content"]) for turns in transcripts]
+
+
 def _side(raw: RawRow, columns: Columns, side: str) -> tuple[Turns, str]:
-    if not holds_turns(raw, columns, side):
+    if not holds_turns(cell_of(raw, columns, side)):
         return [], text_of(raw, columns, side)
-    turns = turns_of(raw, columns, side)
-    if turns[-1]["role"] != "assistant":
+    turns = read_cell(raw, columns, side, as_turns)
+    if turns[-1]["role"] != "assistant" or "weight" in turns[-1]:
         raise ValueError(f"{columns[side]!r} must end with the assistant's answer.")
     history, [answer] = split_last(turns)
     return history, answer

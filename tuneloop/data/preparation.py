@@ -1,11 +1,12 @@
 """Sources in, a prepared data set out."""
 
 import logging
+import shutil
 import sys
 from collections.abc import Mapping
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuneloop.base_model import Base
 from tuneloop.config.schema import DataParams, Pipeline
@@ -14,38 +15,70 @@ from tuneloop.data.blocks import Blocking
 from tuneloop.data.columns import Columns
 from tuneloop.data.corpus import Corpus
 from tuneloop.data.held_out import write_rows
+from tuneloop.data.ledger import Ledger, TooManyBadRows
 from tuneloop.data.selection import Source
 from tuneloop.data.splitting import Splitter
+from tuneloop.data.survey import Survey, survey
 from tuneloop.data.token_files import write_examples
 from tuneloop.errors import DataError, ParamsError
 from tuneloop.loading import load_tokenizer
 from tuneloop.recipes.base import Recipe
+from tuneloop.recipes.encoders import Encoder
 from tuneloop.runtime import Prompter, Spec
 
 log = logging.getLogger(__name__)
 
-ROWS_OF_A_STREAM = 100
-"""How many its columns are told from."""
+
+class Setup(NamedTuple):
+    """How a pipeline's rows are read and put to its model."""
+
+    surveys: dict[str, Survey]
+    prompter: Prompter
+    length: int
+    """Of an example, or of a block."""
+    encoder: Encoder
 
 
-def prepare(recipe: Recipe, params: Pipeline, sources: Mapping[str, Source], base: Base, folder: Path) -> None:
+def set_up(recipe: Recipe, params: Pipeline, surveys: dict[str, Survey], base: Base) -> Setup:
     data, tokenizer = params.data, load_tokenizer(base)
-    columns = {split: _columns(source, recipe, data) for split, source in sources.items()}
-    spec = recipe.describe(_spec(recipe, data, base, tokenizer, sources["train"], columns["train"]), params, base)
-    prompter, embeddings = Prompter(spec, tokenizer), base.config.get("vocab_size") or sys.maxsize
+    spec = recipe.describe(_spec(recipe, data, base, tokenizer, surveys["train"]), params, base)
+    _require_one_kind(spec, data, surveys)
     # A shifted model is given one token before each example.
     length = min(recipe.example_length(data), (base.context or sys.maxsize) - spec.shifted)
-    _require_one_kind(spec, data, columns)
+    prompter = Prompter(spec, tokenizer)
+    return Setup(surveys, prompter, length, recipe.encoder(prompter, length, data.max_target_length or data.max_length))
+
+
+def survey_all(recipe: Recipe, data: DataParams, sources: Mapping[str, Source]) -> dict[str, Survey]:
+    return {split: survey(source, recipe.columns, data.columns) for split, source in sources.items()}
+
+
+def prepare(
+    recipe: Recipe, params: Pipeline, sources: Mapping[str, Source], base: Base, folder: Path, on_failure: Path
+) -> None:
+    """If there are too many bad rows, the list of them is left in the folder `on_failure`."""
+    setup = set_up(recipe, params, survey_all(recipe, params.data, sources), base)
+    folder.mkdir()
+    (kept := on_failure / report.SET_ASIDE).unlink(missing_ok=True)
+    try:
+        with (folder / report.SET_ASIDE).open("w", encoding="utf-8") as file:
+            _write(recipe, params.data, setup, Ledger(setup.surveys, params.data.max_bad_rows, file), base, folder)
+    except TooManyBadRows as error:
+        on_failure.mkdir(parents=True, exist_ok=True)
+        shutil.move(folder / report.SET_ASIDE, kept)
+        raise DataError(f"{error}\nAll are listed in {kept}.") from error
+
+
+def _write(recipe: Recipe, data: DataParams, setup: Setup, ledger: Ledger, base: Base, folder: Path) -> None:
+    prompter, spec, embeddings = setup.prompter, setup.prompter.spec, base.config.get("vocab_size") or sys.maxsize
     splitter: Corpus | Splitter
     if spec.continues:
         eos = _eos(prompter) if data.insert_eos else None
-        blocking = Blocking(length=length, eos=eos, drop_tail=data.drop_tail, embeddings=embeddings)
-        splitter = Corpus(data, sources, columns, prompter, blocking)
+        blocking = Blocking(length=setup.length, eos=eos, drop_tail=data.drop_tail, embeddings=embeddings)
+        splitter = Corpus(data, ledger, prompter, blocking)
     else:
-        encoder = recipe.encoder(prompter, length, data.max_target_length or data.max_length)
-        splitter = Splitter(recipe, data, sources, columns, encoder, embeddings)
+        splitter = Splitter(recipe, data, ledger, setup.encoder, embeddings)
 
-    folder.mkdir()
     seen = profile.Profile(vocabulary=prompter.vocabulary)
     write_examples(folder / TRAIN, seen.watch(splitter.train()))
     write_examples(folder / VALIDATION, seen.watch(splitter.validation()) if data.streaming else splitter.validation())
@@ -61,7 +94,8 @@ def prepare(recipe: Recipe, params: Pipeline, sources: Mapping[str, Source], bas
     outcome.write(folder / report.FILE)
 
 
-def _spec(recipe: Recipe, data: DataParams, base: Base, tokenizer: Any, source: Source, columns: Columns) -> Spec:
+def _spec(recipe: Recipe, data: DataParams, base: Base, tokenizer: Any, found: Survey) -> Spec:
+    columns = found.roles
     template, prefix = _prompting(recipe, data, base, columns)
     spec = Spec(
         recipe=recipe.name,
@@ -74,7 +108,7 @@ def _spec(recipe: Recipe, data: DataParams, base: Base, tokenizer: Any, source: 
         trust_remote_code=base.trust_remote_code,
         text_role="instruction" if "instruction" in columns else "input",
     )
-    spec = recipe.refine(spec, tokenizer, source.rows(), columns)
+    spec = recipe.refine(spec, tokenizer, found.rows())
     if template not in (data.template, spec.template):
         log.warning("%s was trained with the template %r, but these rows need %r.", base.name, template, spec.template)
     return spec
@@ -86,12 +120,13 @@ def _eos(prompter: Prompter) -> int:
     return int(prompter.tokenizer.eos_token_id)
 
 
-def _require_one_kind(spec: Spec, data: DataParams, columns: Mapping[str, Columns]) -> None:
-    for split, found in columns.items():
-        if spec.continues != ("text" in found) and (spec.continues or spec.denoiser):
-            raise DataError(
-                f"Only one of data.train and data.{split} is a corpus. Give both documents, or both prompts."
-            )
+def _require_one_kind(spec: Spec, data: DataParams, surveys: Mapping[str, Survey]) -> None:
+    for split, found in surveys.items():
+        if any(spec.continues != ("text" in columns) for columns in found.columns) and (
+            spec.continues or spec.denoiser
+        ):
+            which = "the sources in data.train" if split == "train" else f"data.train and data.{split}"
+            raise DataError(f"Only one of {which} is a corpus. Give all documents, or all prompts.")
     if data.streaming and not spec.continues:
         raise DataError(
             f"data.streaming: {data.train} has prompts and responses, and only a corpus is streamed. Remove it, "
@@ -110,23 +145,17 @@ def _prompting(recipe: Recipe, data: DataParams, base: Base, columns: Columns) -
     return data.template if taught.continues else taught.template, data.prefix or taught.prefix
 
 
-def _columns(source: Source, recipe: Recipe, data: DataParams) -> Columns:
-    # Every row is looked at, since an optional column of a JSON file may first appear on its last line.
-    rows = islice(source.rows(), ROWS_OF_A_STREAM if source.streaming else None)
-    present = list({column: None for raw in rows for column in raw.cells})
-    if not present:
-        raise DataError(f"{source.name} has no rows.")
-    return recipe.columns(source.name, present, data.columns)
-
-
 def _require_rows(outcome: report.DataReport, data: DataParams, has_tests: bool) -> None:
     reasons = "".join(f" {reason}: {report.REASONS[reason]}." for reason in outcome.dropped)
     if not outcome.splits["train"].rows:
-        raise DataError(f"{data.train}: no rows are left to train on. {outcome.summary()}.{reasons}")
+        held_out = outcome.splits["test"].rows + outcome.splits["validation"].rows
+        cause = " It is too small or too repetitive to hold any out." * (bool(held_out) and not data.test)
+        raise DataError(f"{data.train}: no rows are left to train on.{cause} {outcome.summary()}.{reasons}")
     if data.regression and not outcome.splits["regression"].rows:
         raise DataError(f"{data.regression}: no rows are left to guard with. {outcome.summary()}.{reasons}")
     if not has_tests:
+        cause = "" if data.test else " It is too small or too repetitive to hold any out."
         raise DataError(
-            f"{data.test or data.train}: no rows are left to test on. {outcome.summary()}.{reasons} "
-            "Add rows, raise data.test_fraction, or name a data.test."
+            f"{data.test or data.train}: no rows are left to test on.{cause} {outcome.summary()}.{reasons} "
+            "Add rows with other inputs, raise data.test_fraction, or name a data.test."
         )

@@ -1,32 +1,33 @@
 """A row by role, and the hashes that give it its split and find its duplicates."""
 
-import ast
 import hashlib
 import json
-import re
 import unicodedata
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from tuneloop.data.cells import as_text, cell_of, read_cell, text_of
 from tuneloop.data.columns import Columns
 from tuneloop.data.example import IGNORED, Example
-from tuneloop.data.text import RawRow
-from tuneloop.errors import DataError
+from tuneloop.data.raw import RawRow
+from tuneloop.data.turns import Turns, as_history, as_tools, as_turns, holds_turns, split_last
 
-SPEAKERS = ("system", "user", "assistant")
 TEXT_ROLES = ("system", "instruction", "input")
-# As JSON, or as Python prints them, which is how pandas writes them to a table.
-WRITTEN_TURNS = re.compile(
-    r"""(?s)\s*\[?\s*\{(?=\s*["'](role|content)["']).*["']role["']\s*:\s*["'](system|user|assistant)"""
-)
-Turns = list[dict[str, str]]
 
 
 class UnusableRow(Exception):
-    """A well-formed row with nothing to learn from. Its message is the reason in the data report."""
+    """A well-formed row with nothing to learn from."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        """`reason` is its name in the data report."""
+        super().__init__(reason)
+        self.reason, self.detail = reason, detail
+
+    @classmethod
+    def near(cls, test_row: str) -> "UnusableRow":
+        return cls("near_test", f"nearly the same as the test row at {test_row}.")
 
 
 def key_of(text: str) -> int:
@@ -64,90 +65,62 @@ class Row:
     def key(self) -> int:
         return key_of(self.request)
 
-    @property
+    @cached_property
     def identity(self) -> bytes:
         """Equal for rows that would make the same example."""
         tokens = self.tokens and [self.tokens.input_ids, self.tokens.labels]
         text = json.dumps([self.inputs, self.references, tokens, self.rejected], sort_keys=True, ensure_ascii=False)
         return hashlib.sha256(unicodedata.normalize("NFC", text).encode()).digest()[:16]
 
+    @property
+    def question_key(self) -> int:
+        """Equal for rows that ought to have the same answer. A pair asks which of its two responses is better."""
+        others = [turn["content"] for turn in self.inputs.get("messages", []) if turn["role"] != "user"]
+        options = sorted([self.references[0], self.rejected]) if self.rejected else []
+        return hash((self.key, self.inputs.get("system"), *others, *options))
+
+    @property
+    def answer_key(self) -> int:
+        return hash(unicodedata.normalize("NFC", " ".join(self.references[0].split())))
+
 
 def parse_row(raw: RawRow, columns: Columns) -> Row:
-    inputs: dict[str, Any] = {role: text for role in TEXT_ROLES if (text := text_of(raw, columns, role)).strip()}
-    if "messages" in columns:
-        inputs["messages"], references = split_last(turns_of(raw, columns, "messages"))
+    texts, turns = prompt_of(raw, columns)
+    if "output" not in columns:
+        turns, references = split_last(turns)
+    elif holds_turns(cell_of(raw, columns, "output")) and turns:
+        turns, references = split_last(turns + read_cell(raw, columns, "output", as_turns))
     else:
-        cell, place = _cell(raw, columns, "output")
-        references = [_text(part, place) for part in (cell if isinstance(cell, list) else [cell])]
-    row = Row(inputs, [text for text in references if text.strip()])
+        references = read_cell(raw, columns, "output", _references)
+    row = Row({**texts, "messages": turns} if turns else texts, [text for text in references if text.strip()])
     if not row.request.strip():
-        raise UnusableRow("empty_input")
+        raise UnusableRow("empty_input", _lacking(raw, columns, "messages", "instruction", "input"))
     if not row.references:
-        raise UnusableRow("empty_output")
+        raise UnusableRow("empty_output", _lacking(raw, columns, "output"))
     return row
 
 
-def text_of(raw: RawRow, columns: Columns, role: str) -> str:
-    """Empty for a role that has no column."""
-    return _text(*_cell(raw, columns, role)) if role in columns else ""
+def _references(cell: Any) -> list[str]:
+    return [as_text(part) for part in (cell if isinstance(cell, list) else [cell])]
 
 
-def _cell(raw: RawRow, columns: Columns, role: str) -> tuple[Any, str]:
-    """The cell, and its place for a message."""
-    return raw.cells.get(columns[role]), f"{raw.place}: {columns[role]!r}"
+def _lacking(raw: RawRow, columns: Columns, *roles: str) -> str:
+    column = next((columns[role] for role in roles if role in columns), None)
+    return f"it has no {column!r}." if column and not raw.has(column) else ""
 
 
-def _text(cell: Any, place: str) -> str:
-    """A cell as text. A list, such as an abstract's sentences, is joined with spaces."""
-    if cell is None:
-        return ""
-    if isinstance(cell, list) and all(isinstance(part, str) for part in cell):
-        cell = " ".join(part.strip() for part in cell)
-    elif isinstance(cell, bool | int | float):
-        cell = json.dumps(cell)
-    elif not isinstance(cell, str):
-        raise DataError(f"{place} holds a {type(cell).__name__}, not text. Convert it, or set data.columns.")
-    try:
-        cell.encode()
-    except UnicodeEncodeError as error:
-        raise DataError(f"{place} holds half a character ({cell[error.start]!a}). Mend or remove it.") from error
-    return str(cell).replace("\r\n", "\n")
-
-
-def holds_turns(raw: RawRow, columns: Columns, role: str) -> bool:
-    """Whether a cell that may be either is messages rather than text."""
-    cell = raw.cells.get(columns[role]) if role in columns else None
-    if isinstance(cell, str):
-        return bool(WRITTEN_TURNS.match(cell))
-    return isinstance(cell, dict) or (isinstance(cell, list) and any(isinstance(turn, dict) for turn in cell))
-
-
-def turns_of(raw: RawRow, columns: Columns, role: str) -> Turns:
-    cell, place = _cell(raw, columns, role)
-    if isinstance(cell, str) and cell.strip():
-        cell = _written_turns(cell, place)
-    cell = [cell] if isinstance(cell, dict) else cell or []
-    if not isinstance(cell, list) or not all(isinstance(t, dict) and {"role", "content"} <= t.keys() for t in cell):
-        raise DataError(f"{place} must be a list of messages, each with a role and a content.")
-    for turn in cell:
-        if turn["role"] not in SPEAKERS or turn.get("tool_calls"):
-            raise DataError(f"{place} has a tool call or the role {turn['role']!r}. Use {', '.join(SPEAKERS)} text.")
-    return [{"role": turn["role"], "content": _text(turn["content"], place)} for turn in cell]
-
-
-def _written_turns(text: str, place: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            return ast.literal_eval(text.strip())
-        raise DataError(f"{place} is text that is not a JSON list of messages: {error}.") from error
-
-
-def split_last(turns: Turns) -> tuple[Turns, list[str]]:
-    """The turns before the last assistant turn, and that turn. Nothing after it has a target."""
-    last = max((at for at, turn in enumerate(turns) if turn["role"] == "assistant"), default=len(turns))
-    return turns[:last], [turn["content"] for turn in turns[last : last + 1]]
+def prompt_of(raw: RawRow, columns: Columns) -> tuple[dict[str, str], Turns]:
+    """The fields that are not blank, and the turns that come before them."""
+    spoken = "messages" if "messages" in columns else "input" if holds_turns(cell_of(raw, columns, "input")) else None
+    texts = {role: text for role in TEXT_ROLES if role != spoken and (text := text_of(raw, columns, role)).strip()}
+    turns = read_cell(raw, columns, "history", as_history) if "history" in columns else []
+    turns += read_cell(raw, columns, spoken, as_turns) if spoken else []
+    if "tools" in columns and (tools := read_cell(raw, columns, "tools", as_tools)):
+        if turns and turns[0]["role"] == "system":
+            turns[0]["content"] += f"\n\n{tools}"
+        else:
+            texts["system"] = "\n\n".join(filter(None, [texts.get("system"), tools]))
+    return texts, turns
 
 
 def parse_tokens(raw: RawRow, vocabulary_size: int) -> Example:
@@ -155,14 +128,14 @@ def parse_tokens(raw: RawRow, vocabulary_size: int) -> Example:
     ids, labels, mask = (raw.cells.get(column) for column in ("input_ids", "labels", "attention_mask"))
     for column, values, extra in (("input_ids", ids, None), ("labels", labels, IGNORED)):
         if not isinstance(values, list) or any(type(value) is not int for value in values):
-            raise DataError(f"{raw.place}: {column!r} must be a list of integers.")
+            raise ValueError(f"{column!r} must be a list of integers.")
         if (bad := next((v for v in values if v != extra and not 0 <= v < vocabulary_size), None)) is not None:
-            raise DataError(
-                f"{raw.place}: {column!r} holds the id {bad}, outside the model's vocabulary of "
+            raise ValueError(
+                f"{column!r} holds the id {bad}, outside the model's vocabulary of "
                 f"{vocabulary_size}. Tokenise with this model's tokenizer, and ignore positions with {IGNORED}."
             )
     assert isinstance(ids, list)
     assert isinstance(labels, list)
     if mask is not None and (not isinstance(mask, list) or len(mask) != len(ids)):
-        raise DataError(f"{raw.place}: 'attention_mask' must be a list as long as 'input_ids'.")
+        raise ValueError("'attention_mask' must be a list as long as 'input_ids'.")
     return Example(ids, labels)

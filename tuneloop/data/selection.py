@@ -6,19 +6,23 @@ import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice, takewhile
-from typing import NamedTuple
+from itertools import islice, repeat, takewhile
+from typing import NamedTuple, TypeVar
 
 from tuneloop.cache.digests import digest
 from tuneloop.config.schema import DataParams
 from tuneloop.data import sources
-from tuneloop.data.formats import Shard
+from tuneloop.data.formats import end_to_end
 from tuneloop.data.hub_datasets import HubDataset
+from tuneloop.data.raw import RawRow, Reading
 from tuneloop.data.sources import Found
-from tuneloop.data.text import RawRow
 from tuneloop.errors import ParamsError, suggest
 from tuneloop.project import Project
 
+T = TypeVar("T")
+
+VALUES = {"name": r".+", "weight": r"(?=.*[1-9])([0-9]{1,3}|[0-9]{0,3}\.[0-9]+)"}
+COUNT = r"[1-9](_?[0-9]){0,17}"
 SPLITS = ("test", "validation", "train")
 """In the order in which they take rows from a single split."""
 PLACES_SAMPLED = 8
@@ -29,9 +33,11 @@ class Term(NamedTuple):
     location: str
     counts: dict[str, int]
     subset: str | None = None
+    weight: str | None = None
 
     def __str__(self) -> str:
-        options = ",".join(f"{key}:{value}" for key, value in {"name": self.subset, **self.counts}.items() if value)
+        given = {"name": self.subset, **self.counts, "weight": self.weight}
+        options = ",".join(f"{key}:{value}" for key, value in given.items() if value)
         return f"{self.location}[{options}]" if options else self.location
 
 
@@ -47,7 +53,7 @@ def _term(split: str, text: str) -> Term:
     if not (parts := OPTIONS.fullmatch(text)):
         return Term(text, {})
     given: dict[str, str] = {}
-    valid = [*(SPLITS if split == "train" else [split]), "name"]
+    valid = [*SPLITS, "name", "weight"] if split == "train" else [split, "name"]
     for option in parts["options"].split(","):
         key, _, value = (half.strip() for half in option.partition(":"))
         if key.isdigit():
@@ -55,11 +61,13 @@ def _term(split: str, text: str) -> Term:
         if key not in valid or key in given:
             mend = "It is there twice." if key in given else suggest(key, valid)
             raise ParamsError(f"data.{split}: {key!r} has no place in {text}. {mend}")
-        if not re.fullmatch(r".+" if key == "name" else r"[1-9](_?[0-9]){0,17}", value):
-            raise ParamsError(f"data.{split}: {option.strip()!r} needs a value, as in [name:en,train:10_000,test:100].")
+        if not re.fullmatch(VALUES.get(key, COUNT), value):
+            raise ParamsError(
+                f"data.{split}: {option.strip()!r} needs a value, as in [name:en,train:10_000,weight:0.5]."
+            )
         given[key] = value
-    subset = given.pop("name", None)
-    return Term(parts["location"], {key: int(value) for key, value in given.items()}, subset)
+    subset, weight = given.pop("name", None), given.pop("weight", None)
+    return Term(parts["location"], {key: int(value) for key, value in given.items()}, subset, weight)
 
 
 class Span(NamedTuple):
@@ -72,16 +80,25 @@ class Span(NamedTuple):
 class Part:
     """One term's rows for one split."""
 
+    name: str
     found: Found
     split: str
     counts: dict[str, int]
     others: dict[str, Found]
     """Splits that the same dataset may have beside this one."""
+    weight: float = 1
+    """How often an epoch holds each of its training rows, on average."""
 
     @property
     def digest(self) -> str:
         others = {split: other.digest for split, other in self.others.items()}
-        return digest([self.found.digest, self.split, self.counts, others]) if self.counts else self.found.digest
+        if not self.counts and self.weight == 1:
+            return self.found.digest
+        return digest([self.found.digest, self.split, self.counts, others, self.weight])
+
+    def copies(self, key: int) -> int:
+        """Of the row with this key. Its low bits, which its split says nothing about, settle a fraction."""
+        return int(self.weight) + (key % 2**24 < self.weight % 1 * 2**24)
 
     def span(self) -> Span:
         """A count is taken from the split of its name where there is one, and else from the start of the rows."""
@@ -100,15 +117,11 @@ class Part:
         if streaming and not (start or stop):
             shards = found.shards()
             size = math.ceil(len(shards) / PLACES_SAMPLED)
-            return _in_turns([_end_to_end(shards[at : at + size]) for at in range(0, len(shards), size)])
-        return islice(_end_to_end(found.shards()) if streaming or stop else found.rows(), start, stop)
+            return _in_turns([end_to_end(shards[at : at + size]) for at in range(0, len(shards), size)])
+        return islice(end_to_end(found.shards()) if streaming or stop else found.rows(), start, stop)
 
 
-def _end_to_end(shards: Sequence[Shard]) -> Iterator[RawRow]:
-    return (row for shard in shards for row in shard())
-
-
-def _in_turns(lanes: Sequence[Iterator[RawRow]]) -> Iterator[RawRow]:
+def _in_turns(lanes: Sequence[Iterator[T]]) -> Iterator[T]:
     waiting = deque(lanes)
     while waiting:
         if row := next(lane := waiting.popleft(), None):
@@ -132,27 +145,30 @@ class Source:
     def is_counted(self) -> bool:
         return all(part.split in part.counts for part in self.parts)
 
-    def rows(self) -> Iterator[RawRow]:
+    def rows(self) -> Iterator[tuple[int, RawRow]]:
+        """Each with the index of its part."""
+        lanes = (zip(repeat(at), part.rows(self.streaming)) for at, part in enumerate(self.parts))
         if self.streaming and not (self.is_counted and self.parts[0].split != "train"):
-            return _in_turns([part.rows(streaming=True) for part in self.parts])
-        return (row for part in self.parts for row in part.rows(self.streaming))
+            return _in_turns(list(lanes))
+        return (row for lane in lanes for row in lane)
 
 
 def resolve(project: Project, data: DataParams, documents: str | None) -> dict[str, Source]:
-    """The source of each split that has one. `documents` is as for `reader_for`."""
+    """The source of each split that has one. `documents` is as in `Reading`."""
+    reading = Reading(documents, data.encoding, data.sheet, tuple(data.columns.values()))
     resolved: dict[str, Source] = {}
     for origin, text in data.sources.items():
         for term in parse(project, origin, text):
-            for split, part in _parts(project, data, origin, term, documents).items():
+            for split, part in _parts(project, data, origin, term, reading).items():
                 if split != origin and split in data.sources:
                     raise ParamsError(f"data.train has a count for {split}, and data.{split} is set too. Keep one.")
                 resolved.setdefault(split, Source(text, [], data.streaming)).parts.append(part)
     return resolved
 
 
-def _parts(project: Project, data: DataParams, origin: str, term: Term, documents: str | None) -> dict[str, Part]:
+def _parts(project: Project, data: DataParams, origin: str, term: Term, reading: Reading) -> dict[str, Part]:
     data = data.but(subset=term.subset or data.subset)
-    found = sources.find(project, data, origin, term.location, documents)
+    found = sources.find(project, data, origin, term.location, reading)
     if term.subset and not isinstance(found, HubDataset):
         raise ParamsError(
             f"data.{origin}: `name:` picks a Hub dataset's configuration, and {term.location} is not one."
@@ -163,5 +179,6 @@ def _parts(project: Project, data: DataParams, origin: str, term: Term, document
         if isinstance(found, HubDataset) and name != found.split:
             others[split] = replace(found, split=name)
         elif name != data.splits.train and name in sources.saved_splits(project, term.location):
-            others[split] = sources.find(project, data, split, term.location, documents)
-    return {split: Part(found, split, term.counts, others) for split in dict.fromkeys([origin, *term.counts])}
+            others[split] = sources.find(project, data, split, term.location, reading)
+    weights = dict.fromkeys([origin, *term.counts], 1.0) | ({"train": float(term.weight)} if term.weight else {})
+    return {split: Part(term.location, found, split, term.counts, others, each) for split, each in weights.items()}

@@ -14,11 +14,13 @@ from typing import TypeVar
 from tuneloop import aws, hub
 from tuneloop.cache.digests import Checksums, digest
 from tuneloop.config.schema import DataParams
-from tuneloop.data import s3
-from tuneloop.data.formats import READERS, Shard, read_dataset, reader_for
+from tuneloop.data import formats, s3
+from tuneloop.data.formats import SUFFIXES, TEXT, Shard, format_of
+from tuneloop.data.formats.columnar import read_dataset
+from tuneloop.data.formats.opening import COMPRESSIONS
 from tuneloop.data.hub_datasets import HubDataset
 from tuneloop.data.local import LocalFile, stamp_of
-from tuneloop.data.text import COMPRESSIONS, RawRow, format_of
+from tuneloop.data.raw import Origin, RawRow, Reading
 from tuneloop.errors import DataError, suggest
 from tuneloop.files import files_under
 from tuneloop.project import Project
@@ -28,8 +30,8 @@ log = logging.getLogger(__name__)
 F = TypeVar("F", Path, s3.S3Object)
 
 SAVED_DATASET, SAVED_SPLITS = "state.json", "dataset_dict.json"
-NOTE = re.compile(r"(?i)(^|/)(readme|licen[cs]e|notice|copying)\.txt$")
-OTHER_SUFFIXES = {".txt", ".zip", ".xlsx", ".xls", ".arrow", *COMPRESSIONS}
+NOTE = re.compile(r"(?i)(^|/)(readme|licen[cs]e|notice|copying)(\.txt|\.md|\.rst)?$")
+FILE_SUFFIXES = {*SUFFIXES, TEXT, ".zip", *COMPRESSIONS}
 
 
 @dataclass(frozen=True)
@@ -38,18 +40,13 @@ class Files:
 
     digest: str
     files: dict[str, LocalFile | s3.S3Object]
-    documents: str | None
+    reading: Reading
 
     def shards(self) -> list[Shard]:
-        return [partial(self._read, name) for name in self.files]
+        return [partial(formats.read, file, name, self.reading) for name, file in self.files.items()]
 
     def rows(self) -> Iterator[RawRow]:
-        return (row for name in self.files for row in self._read(name))
-
-    def _read(self, name: str) -> Iterator[RawRow]:
-        reader = reader_for(self.files[name], self.documents)
-        assert reader
-        return reader(self.files[name], name)
+        return formats.end_to_end(self.shards())
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,7 @@ class SavedDataset:
             dataset = datasets.load_from_disk(str(self.folder))
         except (OSError, ValueError) as error:
             raise DataError(f"{self.name}: not a whole `save_to_disk` folder: {error}") from error
-        return read_dataset(dataset.with_format(None), dataset.features, self.name)
+        return read_dataset(dataset.with_format(None), dataset.features, Origin(self.name, "saved dataset"))
 
 
 Found = Files | SavedDataset | HubDataset
@@ -91,7 +88,7 @@ def is_hub_dataset(project: Project, text: str) -> bool:
     return (
         hub.REPO_ID.fullmatch(text) is not None
         and "/" in text
-        and Path(text).suffix.lower() not in READERS.keys() | OTHER_SUFFIXES
+        and Path(text).suffix.lower() not in FILE_SUFFIXES
         and not project.path(text.split("/")[0]).exists()
     )
 
@@ -106,7 +103,9 @@ def files_at(project: Project, text: str) -> list[Path]:
         return []
     found = matches(project, text) if is_glob(project, text) else _visible_files(project.path(text))
     saved = any((project.path(text) / marker).is_file() for marker in (SAVED_DATASET, SAVED_SPLITS))
-    return [file for file in found if (not file.name.startswith("cache-") if saved else reader_for(file, "auto"))]
+    if saved:
+        return [file for file in found if not file.name.startswith("cache-")]
+    return [file for file in found if len(found) == 1 or format_of(file.name) in (*SUFFIXES, TEXT)]
 
 
 def saved_splits(project: Project, text: str) -> list[str]:
@@ -115,21 +114,20 @@ def saved_splits(project: Project, text: str) -> list[str]:
     return list(json.loads(index.read_bytes())["splits"]) if index.is_file() else []
 
 
-def check_readable(project: Project, key: str, text: str, documents: str | None) -> None:
+def check_readable(project: Project, key: str, text: str, reading: Reading) -> None:
     """Raise unless a local source is there, and of a kind that can be read."""
     if not any((project.path(text) / marker).is_file() for marker in (SAVED_DATASET, SAVED_SPLITS)):
-        _local_files(project, key, text, documents)
+        _local_files(project, key, text, reading)
 
 
-def find(project: Project, data: DataParams, split: str, text: str, documents: str | None) -> Found:
-    """`documents` is as for `reader_for`."""
+def find(project: Project, data: DataParams, split: str, text: str, reading: Reading) -> Found:
     key, path, split_name = f"data.{split}", project.path(text), getattr(data.splits, split)
     if text.startswith(aws.SCHEME):
-        objects = _readable(key, text, {each.name: each for each in s3.objects(text)}, documents)
+        objects = _readable(key, text, {each.name: each for each in s3.objects(text)}, reading)
         listing = [(format_of(name), each.etag, each.size) for name, each in objects.items()]
-        return Files(digest(listing), dict(objects), documents)
+        return Files(digest(listing), dict(objects), reading)
     if is_hub_dataset(project, text):
-        return HubDataset(text, hub.dataset_commit(key, text, data.revision), data.subset, split_name, documents)
+        return HubDataset(text, hub.dataset_commit(key, text, data.revision), data.subset, split_name, reading)
     checksums = Checksums(project.state)
     if splits := saved_splits(project, text):
         if split_name not in splits:
@@ -139,15 +137,15 @@ def find(project: Project, data: DataParams, split: str, text: str, documents: s
         # `Dataset.map` leaves cache files beside a saved dataset, and they are no part of it.
         parts = [file for file in files_under(path) if not file.name.startswith("cache-")]
         return SavedDataset(text, digest(checksums.of(parts)), path)
-    named = _local_files(project, key, text, documents)
+    named = _local_files(project, key, text, reading)
     paths = list(named.values())
     stamps = list(map(stamp_of, paths))
     files = list(map(LocalFile, paths, checksums.of(paths), stamps))
     contents = [(format_of(file.path.name), file.sha256) for file in files]
-    return Files(digest(contents), dict(zip(named, files, strict=True)), documents)
+    return Files(digest(contents), dict(zip(named, files, strict=True)), reading)
 
 
-def _local_files(project: Project, key: str, text: str, documents: str | None) -> dict[str, Path]:
+def _local_files(project: Project, key: str, text: str, reading: Reading) -> dict[str, Path]:
     if is_glob(project, text):
         found = matches(project, text)
     elif project.path(text).exists():
@@ -157,25 +155,26 @@ def _local_files(project: Project, key: str, text: str, documents: str | None) -
             f"{key}: {text} does not exist. Correct the path; or, if DVC keeps this data, run `dvc pull`, "
             "or `dvc repro` where a stage makes it."
         )
-    return _readable(key, text, {_shown(project, file): file for file in found}, documents)
+    return _readable(key, text, {_shown(project, file): file for file in found}, reading)
 
 
-def _readable(key: str, text: str, found: Mapping[str, F], documents: str | None) -> dict[str, F]:
-    formats = ", ".join([*READERS, *[".txt"] * bool(documents)])
-    notes = {name for name in found if len(found) > 1 and NOTE.search(name)}
-    files = {name: file for name, file in found.items() if name not in notes and reader_for(file, documents)}
+def _readable(key: str, text: str, found: Mapping[str, F], reading: Reading) -> dict[str, F]:
+    known, alone = ", ".join(formats.suffixes(reading)), len(found) == 1
+    notes = {name for name in found if not alone and NOTE.search(name)}
+    files = {n: file for n, file in found.items() if n not in notes and formats.is_readable(file, n, reading, alone)}
     if not files:
-        raise DataError(f"{key}: {text} is not, and does not hold, a file that tuneloop reads ({formats}).")
+        raise DataError(f"{key}: {text} is not, and does not hold, a file that tuneloop reads ({known}).")
     for name in found:
-        if name not in files and not name.endswith(".dvc"):
-            reason = "its name says that it is about the data" if name in notes else f"it is none of {formats}"
+        if name not in files and not name.endswith(".dvc") and (name not in notes or format_of(name) == TEXT):
+            reason = "its name says that it is about the data" if name in notes else f"it is none of {known}"
             log.warning("%s is left out of %s: %s.", name, key, reason)
     return files
 
 
 def _visible_files(path: Path) -> list[Path]:
+    """Excel keeps a `~$` file beside each workbook that is open."""
     files = files_under(path)
-    return [file for file in files if not any(part[0] == "." for part in file.relative_to(path).parts)]
+    return [file for file in files if not any(part.startswith((".", "~$")) for part in file.relative_to(path).parts)]
 
 
 def _shown(project: Project, file: Path) -> str:

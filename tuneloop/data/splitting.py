@@ -1,17 +1,20 @@
-"""Sorts rows into train, validation and test, and accounts for each one."""
+"""Sorts rows into train, validation and test."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import compress
 
 from tuneloop.config.schema import DataParams
+from tuneloop.console import counting
+from tuneloop.data.cells import text_of
 from tuneloop.data.columns import TOKENIZED, Columns
 from tuneloop.data.example import Example, require_embedded
-from tuneloop.data.report import DataReport, SourceReport, SplitReport
-from tuneloop.data.rows import Row, UnusableRow, text_of
-from tuneloop.data.selection import Source
+from tuneloop.data.leaks import Leaks, Text
+from tuneloop.data.ledger import Ledger
+from tuneloop.data.raw import RawRow
+from tuneloop.data.report import DataReport
+from tuneloop.data.rows import Row, UnusableRow
 from tuneloop.data.shares import Shares
-from tuneloop.data.text import RawRow
 from tuneloop.errors import DataError, suggest
 from tuneloop.recipes.base import Recipe
 from tuneloop.recipes.encoders import Encoder
@@ -19,112 +22,136 @@ from tuneloop.recipes.encoders import Encoder
 MOST_SLICES = 100
 
 
-class Splitter:
-    """Consume `train()` first. It streams the training rows, and collects the held-out ones on its way."""
+def parse(recipe: Recipe, data: DataParams, encoder: Encoder, raw: RawRow, columns: Columns) -> Row:
+    if raw.fault:
+        raise ValueError(raw.fault)
+    row = encoder.decode(raw) if columns == TOKENIZED else recipe.parse(raw, columns, data)
+    return recipe.shape(row, columns, encoder.prompter, data)
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        data: DataParams,
-        sources: Mapping[str, Source],
-        columns: Mapping[str, Columns],
-        encoder: Encoder,
-        embeddings: int,
-    ) -> None:
-        self.embeddings, self.shares = embeddings, Shares.of(data, sources)
-        self.recipe, self.data, self.sources, self.encoder = recipe, data, sources, encoder
-        self.read = {s: SourceReport(digest=source.digest, columns=columns[s]) for s, source in sources.items()}
-        self.kept = {split: SplitReport() for split in ("train", "validation", "test")}
-        self.kept |= {"regression": SplitReport()} if "regression" in sources else {}
-        self.keys: dict[str, set[int]] = {split: set() for split in self.kept}
-        self.held_out: dict[str, list[tuple[Row, Example]]] = {"validation": [], "test": []}
+
+def _compared(row: Row) -> Text:
+    return Text(row.request, row.references[0] if row.references else "")
+
+
+class Splitter:
+    """Consume `train()` first. It reads the training source twice, as any of its rows may copy a later test row."""
+
+    def __init__(self, recipe: Recipe, data: DataParams, ledger: Ledger, encoder: Encoder, embeddings: int) -> None:
+        self.recipe, self.data, self.ledger, self.encoder, self.embeddings = recipe, data, ledger, encoder, embeddings
+        self.shares = Shares.of(data, ledger.surveys)
+        self.keys: dict[str, set[int]] = {split: set() for split in ("train", "validation", "test")}
+        self.tests: list[tuple[str, Row]] = []
+        self.validating: list[tuple[int, bytes, Example]] = []
         self.slices: set[str] = set()
-        self.seen: set[bytes] = set()
-        self.dropped: Counter[str] = Counter()
 
     def train(self) -> Iterator[Example]:
-        for origin in ("regression", "test", "validation", "train"):
-            if origin in self.sources:
-                for split, row, example in self._admitted(origin):
-                    if split == "train":
-                        yield self._count(split, example)
-                    else:
-                        self.held_out[split].append((row, example))
+        for origin in ("regression", "test", "validation"):
+            if origin in self.ledger.surveys:
+                self._hold_out(origin)
+        wanted, survey = self._hold_out("train"), self.ledger.surveys["train"]
+        leaks = Leaks([(place, _compared(row)) for place, row in self.tests if self.data.drop_near_duplicates])
+        rows = ((at, raw, self._parse(raw, survey.columns[at])) for at, raw in compress(survey.source.rows(), wanted))
+        checked = leaks.checked((each, _compared(each[2])) for each in rows)
+        for (at, raw, row), copied in counting("tokenising", checked, sum(wanted)):
+            copies = survey.source.parts[at].copies(row.key)
+            try:
+                example = self._for_training(raw, row, copied, copies)
+            except (UnusableRow, ValueError) as error:
+                self.ledger.drop("train", raw, error)
+            else:
+                self.ledger.kept["train"].repeats += copies - 1
+                yield from [self._count("train", example)] * copies
+        self.ledger.require_few_bad("train")
 
     def validation(self) -> list[Example]:
-        rows = self._by_key("validation")
-        self.dropped["over_validation_limit"] += len(rows[self.data.validation_limit :])
-        return [self._count("validation", example) for _, example in rows[: self.data.validation_limit]]
+        self._limit_validation()
+        return [self._count("validation", example) for _, _, example in self.validating]
 
     def test(self) -> list[Row]:
-        rows = self._by_key("test")
-        for row, example in rows:
-            self._count("regression" if row.regression else "test", example)
-        return [row for row, _ in rows]
+        return sorted((row for _, row in self.tests), key=lambda row: (row.key, row.identity))
 
     @property
     def trained_on(self) -> set[int]:
         return self.keys["train"]
 
     def report(self) -> DataReport:
-        return DataReport(
-            rows_read=sum(source.rows for source in self.read.values()),
-            dropped=dict(sorted((+self.dropped).items())),
-            truncated=sum(split.truncated for split in self.kept.values()),
-            sources=self.read,
-            splits=self.kept,
-            template=self.encoder.prompter.spec.template,
-        )
+        return self.ledger.report(self.encoder.prompter.spec.template)
 
-    def _admitted(self, origin: str) -> Iterator[tuple[str, Row, Example]]:
-        source = self.read[origin]
-        for raw in self.sources[origin].rows():
-            source.rows += 1
+    def _hold_out(self, origin: str) -> bytearray:
+        """Returns, for each row, whether it is left for training."""
+        survey, left = self.ledger.surveys[origin], bytearray()
+        for at, raw in counting("splitting", survey.source.rows(), survey.count):
+            left.append(False)
             try:
-                tokenized = source.columns == TOKENIZED
-                row = self.encoder.decode(raw) if tokenized else self.recipe.parse(raw, source.columns, self.data)
-                row = self.recipe.shape(row, source.columns, self.encoder.prompter, self.data)
-                split = self.shares.split_of(row.key) if origin == "train" else origin
-                if split == "regression":
-                    split, row = "test", replace(row, regression=True)
-                elif split == "test" and self.data.slice_by:
-                    row = replace(row, slice=self._slice(raw, self.data.slice_by))
-                yield split, row, self._admit(split, row)
-            except UnusableRow as reason:
-                self.dropped[str(reason)] += 1
-            except ValueError as error:
-                raise DataError(f"{raw.place}: {error}") from error
+                row = self._parse(raw, survey.columns[at])
+                if (split := self.shares.split_of(row.key) if origin == "train" else origin) == "train":
+                    left[-1] = True
+                else:
+                    self._hold(split, raw, row)
+            except (UnusableRow, ValueError) as error:
+                self.ledger.drop(origin, raw, error)
+        self.ledger.read[origin].rows = len(left)
+        self.ledger.require_few_bad(origin)
+        return left
+
+    def _parse(self, raw: RawRow, columns: Columns) -> Row:
+        return parse(self.recipe, self.data, self.encoder, raw, columns)
+
+    def _hold(self, split: str, raw: RawRow, row: Row) -> None:
+        if split == "validation":
+            self._require_untested(row)
+            self.validating.append((row.key, row.identity, self._admit(split, raw, row)))
+            if len(self.validating) > 2 * self.data.validation_limit:
+                self._limit_validation()
+            return
+        if split == "regression":
+            row = replace(row, regression=True)
+        elif self.data.slice_by:
+            row = replace(row, slice=self._slice(raw, self.data.slice_by))
+        example = self._admit("test", raw, row)
+        if not self.encoder.can_answer(row):
+            raise UnusableRow("too_long")
+        self._count(split, example)
+        self.tests.append((raw.place, row))
+
+    def _for_training(self, raw: RawRow, row: Row, copied: str | None, copies: int) -> Example:
+        self._require_untested(row)
+        if row.key in self.keys["validation"]:
+            raise UnusableRow("in_validation")
+        if copied:
+            raise UnusableRow.near(copied)
+        if not copies:
+            raise UnusableRow("by_weight")
+        return self._admit("train", raw, row)
+
+    def _require_untested(self, row: Row) -> None:
+        # A key below the test fraction belongs to the test set, even before a row with that key has arrived.
+        if row.key in self.keys["test"] or self.shares.split_of(row.key) == "test":
+            raise UnusableRow("in_test")
+
+    def _admit(self, split: str, raw: RawRow, row: Row) -> Example:
+        self.ledger.admit(row, raw)
+        self.keys[split].add(row.key)
+        example = self.encoder.encode(row)
+        for side in example.sides:
+            require_embedded(side.input_ids + side.labels, self.embeddings)
+        return example
 
     def _slice(self, raw: RawRow, column: str) -> str:
-        if column not in raw.cells:
+        if not raw.has(column):
             raise DataError(f"data.slice_by: {raw.place} has no column {column!r}. {suggest(column, raw.cells)}")
         self.slices.add(value := text_of(raw, {"slice": column}, "slice").strip() or "(blank)")
         if len(self.slices) > MOST_SLICES:
             raise DataError(f"data.slice_by: {column!r} has over {MOST_SLICES} values. Name a column of categories.")
         return value
 
-    def _admit(self, split: str, row: Row) -> Example:
-        # A key below the test fraction belongs to the test set, even before a row with that key has arrived.
-        if split != "test" and (row.key in self.keys["test"] or self.shares.split_of(row.key) == "test"):
-            raise UnusableRow("in_test")
-        if split == "train" and row.key in self.keys["validation"]:
-            raise UnusableRow("in_validation")
-        if (identity := row.identity) in self.seen:
-            raise UnusableRow("duplicate")
-        self.seen.add(identity)
-        self.keys[split].add(row.key)
-        example = self.encoder.encode(row)
-        if split == "test" and not self.encoder.can_answer(row):
-            raise UnusableRow("too_long")
-        for side in example.sides:
-            require_embedded(side.input_ids + side.labels, self.embeddings)
-        return example
-
-    def _by_key(self, split: str) -> list[tuple[Row, Example]]:
-        return sorted(self.held_out[split], key=lambda pair: (pair[0].key, pair[0].identity))
+    def _limit_validation(self) -> None:
+        self.validating.sort(key=lambda each: each[:2])
+        self.ledger.dropped["over_validation_limit"] += len(self.validating[self.data.validation_limit :])
+        del self.validating[self.data.validation_limit :]
 
     def _count(self, split: str, example: Example) -> Example:
-        counts = self.kept[split]
+        counts = self.ledger.kept[split]
         counts.rows += 1
         counts.truncated += example.truncated
         counts.tokens += self.encoder.length(example)

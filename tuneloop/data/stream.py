@@ -7,6 +7,7 @@ import os
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterable
+from itertools import islice
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -17,6 +18,7 @@ from tuneloop.data import trained_on
 from tuneloop.data.blocks import StreamPlan
 from tuneloop.data.example import Example
 from tuneloop.data.passes import Place, Position, read_on
+from tuneloop.data.report import SET_ASIDE
 from tuneloop.data.selection import Source
 from tuneloop.data.token_files import Examples, write_examples
 from tuneloop.errors import RunError
@@ -46,6 +48,7 @@ class Stream:
         """The keys of the documents that it reads are noted in `folder`."""
         self.source, self.plan, self.tokenizer, self.seed, self.beat = source, plan, tokenizer, seed, beat
         self.keys, self.lock = folder / trained_on.FILE, Lock()
+        self.set_aside = folder / SET_ASIDE
         self.buffer: list[array[int]] = []
         self.waiting: deque[array[int]] = deque()
         self.state = State(position=self._beginning(0), first_pass=self._beginning(0))
@@ -54,7 +57,7 @@ class Stream:
     def count(self) -> int:
         """The blocks in one pass, which takes a pass to find out."""
         blocking, blocks, carried = self.plan.blocking, 0, list[int]()
-        for chunk, _ in read_on(self.source, self.plan, self._beginning(0), self.seed, self.beat):
+        for chunk, _, _ in read_on(self.source, self.plan, self._beginning(0), self.seed, self.beat):
             whole, carried = blocking.cut(carried, blocking.tokenize(self.tokenizer, chunk))
             blocks += len(whole)
             self.beat()
@@ -66,7 +69,7 @@ class Stream:
         while len(self.buffer) + len(self.waiting) < self.plan.shuffle_buffer + size and (
             read := next(self.chunks, None)
         ):
-            chunk, position = read
+            chunk, set_aside, position = read
             blocks, carried = blocking.cut(state.carried, blocking.tokenize(self.tokenizer, chunk))
             if all(place.done for place in position.places):
                 blocks, carried = blocks + blocking.tail(carried), []
@@ -74,6 +77,8 @@ class Stream:
                 if position.epoch == 0:
                     self._note(document.key for document in chunk)
                     state.first_pass = position
+                    with self.set_aside.open("a", encoding="utf-8") as file:
+                        file.writelines(set_aside)
                 state.position, state.carried = position, carried
                 self.waiting += (array("i", block) for block in blocks)
             self.beat()
@@ -111,6 +116,9 @@ class Stream:
         if not self.keys.is_file() or self.keys.stat().st_size < noted:
             raise RunError(f"{self.keys} lacks keys that {folder} counts on. Delete {self.keys.parent} to start again.")
         os.truncate(self.keys, noted)
+        with self.set_aside.open("a+b") as file:
+            file.seek(0)
+            file.truncate(sum(map(len, islice(file, self.state.first_pass.bad))))
         self._open()
 
     def _beginning(self, epoch: int) -> Position:
@@ -122,5 +130,6 @@ class Stream:
     def _note(self, keys: Iterable[int]) -> None:
         if not self.state.first_pass.documents:
             trained_on.write_keys(self.keys.parent, ())
+            self.set_aside.unlink(missing_ok=True)
         with self.keys.open("ab") as file:
             file.writelines(map(trained_on.KEY.pack, keys))

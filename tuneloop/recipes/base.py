@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from tuneloop.config.problems import Problem
 from tuneloop.config.schema import DataParams, Pipeline
-from tuneloop.data.columns import TOKENIZED, USUAL_NAMES, Columns, map_columns
+from tuneloop.data.columns import TOKENIZED, Columns, map_columns
+from tuneloop.data.names import USUAL, Names
+from tuneloop.data.raw import RawRow
 from tuneloop.data.rows import Row, parse_row
-from tuneloop.data.text import RawRow
 from tuneloop.errors import ParamsError
 from tuneloop.recipes.encoders import CausalEncoder, Encoder, Seq2SeqEncoder
 
@@ -42,7 +43,7 @@ class Recipe:
     scratch_learning_rate: ClassVar[float] = 6e-4
     encoder_decoder: ClassVar[bool | None]
     """The kind of model that it trains; None for either."""
-    usual_names: ClassVar[Mapping[str, tuple[str, ...]]] = USUAL_NAMES
+    usual_names: ClassVar[Names] = USUAL
     """The columns that each role is detected from."""
     shapes: ClassVar[tuple[tuple[str, ...], ...]] = (("input", "output"), ("instruction", "output"), ("messages",))
     """The sets of roles that make a row."""
@@ -88,11 +89,16 @@ class Recipe:
         return map_columns(source, present, {role: self.usual_names[role] for role in self.roles}, given, self.shapes)
 
     def parse(self, raw: RawRow, columns: Columns, data: DataParams) -> Row:
-        """Raises `UnusableRow` for a row to drop, and `ValueError` for one that must be mended."""
+        """Raises `UnusableRow` for a row to drop, and `ValueError` for a bad one."""
         return parse_row(raw, columns)
 
     def shape(self, row: Row, columns: Columns, prompter: "Prompter", data: DataParams) -> Row:
         """The part of parsing that needs the tokenizer. It comes before the row is given its split."""
+        turns = [turn for turn in row.inputs.get("messages", ()) if turn["role"] != "system"]
+        is_one_request = len(turns) == 1 and row.inputs.keys() <= {"system", "messages"}
+        if turns and not is_one_request and not prompter.conversational:
+            template = prompter.spec.template
+            raise ValueError(f"The template {template!r} takes no conversation. Set data.template to chat or plain.")
         return row
 
     def keeps_template(self, columns: Columns) -> bool:
@@ -110,7 +116,7 @@ class Recipe:
     def default_template(self, columns: Columns, has_chat_template: bool) -> str:
         return "plain"
 
-    def refine(self, spec: "Spec", tokenizer: Any, rows: Iterable[RawRow], columns: Columns) -> "Spec":
+    def refine(self, spec: "Spec", tokenizer: Any, rows: Iterable[tuple[RawRow, Columns]]) -> "Spec":
         """Add what the served model should know about its training rows."""
         return spec
 

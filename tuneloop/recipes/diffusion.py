@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from tuneloop.config.problems import Problem
 from tuneloop.config.schema import DiffusionParams, Pipeline
-from tuneloop.data.columns import USUAL_NAMES, Columns, map_columns
+from tuneloop.data.columns import Columns, map_columns, named
+from tuneloop.data.names import USUAL
 from tuneloop.recipes.pretrain import Pretrain
 from tuneloop.recipes.sft import Sft
 
@@ -17,13 +18,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-SIDES = (("instruction", "input"), ("output",))
+SIDES = (("instruction", "input"), ("output",), ("messages",))
 
 
 class Diffusion(Sft):
     name = "diffusion"
     roles = ("text", *Sft.roles)
-    usual_names = {**USUAL_NAMES, "input": tuple(name for name in USUAL_NAMES["input"] if name != "text")}
+    usual_names = {**USUAL, "input": tuple(name for name in USUAL["input"] if name != "text")}
     metrics = ("nelbo", "perplexity", "loss_per_byte")
     learning_rate = 1e-4
     lora_learning_rate = 5e-4
@@ -46,13 +47,14 @@ class Diffusion(Sft):
 
     def columns(self, source: str, present: Sequence[str], given: Mapping[str, str]) -> Columns:
         """Prompts and responses where the rows have both, and otherwise a corpus."""
-        names = {column.strip().lower() for column in present}
-        prompts, responses = ({name for role in roles for name in self.usual_names[role]} for roles in SIDES)
-        found = (names & prompts and names & responses) or names & {"messages", "input_ids"}
+        prompts, responses, whole = (
+            named(present, [name for role in roles for name in self.usual_names[role]]) for roles in SIDES
+        )
+        found = (prompts and responses) or whole or "input_ids" in present
         if "text" in given or not (given or found):
-            if not given and (unused := names & responses):
+            if not given and responses:
                 log.warning(
-                    "%s is read as a corpus, without %r. To learn responses, set data.columns.", source, min(unused)
+                    "%s is read as a corpus, without %r. To learn responses, set data.columns.", source, responses[0]
                 )
             return Pretrain().columns(source, present, given)
         return map_columns(source, present, {role: self.usual_names[role] for role in Sft.roles}, given, self.shapes)

@@ -6,12 +6,12 @@ Prompt and response are tokenised apart, so training ids start with exactly the 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import compress
+from itertools import accumulate, compress
 from typing import TYPE_CHECKING
 
 from tuneloop.data.example import IGNORED, Example
+from tuneloop.data.raw import RawRow
 from tuneloop.data.rows import Row, UnusableRow, parse_tokens
-from tuneloop.data.text import RawRow
 
 if TYPE_CHECKING:
     from tuneloop.runtime import Prompter
@@ -110,8 +110,11 @@ class CausalEncoder(Encoder):
         turns = self.prompter.messages(row.inputs)
         text = self.prompter.render(turns)
         encoding = self.prompter.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        spelt = self.prompter.spelt(encoding.input_ids, row.inputs)
+        starts = [0, *accumulate(map(len, spelt))]
+        learnt = ("weight" not in turn for turn in row.inputs["messages"] if turn["role"] == "assistant")
         for at, turn in enumerate(turns):
-            if turn["role"] != "assistant":
+            if turn["role"] != "assistant" or not next(learnt):
                 continue
             marked = self.prompter.render([*turns[:at], {**turn, "content": PLACEHOLDER}, *turns[at + 1 :]])
             before, found, after = marked.partition(PLACEHOLDER)
@@ -119,9 +122,9 @@ class CausalEncoder(Encoder):
                 raise ValueError("The chat template rewrites earlier turns. Set data.template to plain.")
             start, end = len(before), len(text) - len(after)
             for position, (left, right) in enumerate(encoding.offset_mapping):
-                closes = encoding.input_ids[position] == self.prompter.end_of_turn
+                closes = spelt[position] == [self.prompter.end_of_turn]
                 if right > start and (left < end or closes or not text[left:right].strip()):
-                    yield position
+                    yield from range(starts[position], starts[position + 1])
                 if left >= end and (closes or text[left:right].strip()):
                     break
 
@@ -150,7 +153,7 @@ class Seq2SeqEncoder(Encoder):
             cut = len(ids) < len(row.tokens.input_ids)
         else:
             ids, cut = self.prompter.fit(row.inputs)
-            whole = self.prompter.tokenizer(text_target=self.response(row), verbose=False).input_ids
+            whole = self.prompter.target(self.response(row))
         return Example(ids, whole[: self.max_target_length], truncated=cut or len(whole) > self.max_target_length)
 
     def prompt(self, row: Row) -> list[int]:

@@ -6,15 +6,17 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tuneloop.config.schema import DataParams, Pipeline
-from tuneloop.data.columns import USUAL_NAMES, Columns, map_columns
+from tuneloop.data.columns import CONTEXT, Columns, map_columns
 from tuneloop.data.example import Example
+from tuneloop.data.names import USUAL
 from tuneloop.data.pairs import SIDES, parse_pair
+from tuneloop.data.raw import RawRow
 from tuneloop.data.rows import Row, UnusableRow
-from tuneloop.data.text import RawRow
 from tuneloop.recipes.base import Footprint, Recipe
+from tuneloop.recipes.sft import Sft
 
 if TYPE_CHECKING:
-    from tuneloop.runtime import Prompter, Spec
+    from tuneloop.runtime import Spec
 
 
 class Feedback(Recipe):
@@ -22,18 +24,18 @@ class Feedback(Recipe):
 
     templates = ("alpaca", "chat", "plain")
     # Not `source`, which beside pairs says where they came from.
-    usual_names = {**USUAL_NAMES, "input": ("input", "prompt", "question", "query", "context")}
+    usual_names = {**USUAL, "input": ("input", "prompt", "question", "query", "context")}
     epochs = 1.0
 
     def keeps_template(self, columns: Columns) -> bool:
         return True
 
     def default_template(self, columns: Columns, has_chat_template: bool) -> str:
-        return "chat" if has_chat_template else "alpaca" if "instruction" in columns else "plain"
+        return Sft().default_template(columns, has_chat_template)
 
-    def refine(self, spec: "Spec", tokenizer: Any, rows: Iterable[RawRow], columns: Columns) -> "Spec":
+    def refine(self, spec: "Spec", tokenizer: Any, rows: Iterable[tuple[RawRow, Columns]]) -> "Spec":
         """The plain form of a conversation is a transcript."""
-        for raw in rows if spec.template == "plain" else ():
+        for raw, columns in rows if spec.template == "plain" else ():
             # A bad row is reported when it is read for its split.
             with suppress(UnusableRow, ValueError):
                 if "messages" in self.read(raw, columns).inputs:
@@ -43,18 +45,12 @@ class Feedback(Recipe):
     def parse(self, raw: RawRow, columns: Columns, data: DataParams) -> Row:
         return self.read(raw, columns)
 
-    def shape(self, row: Row, columns: Columns, prompter: "Prompter", data: DataParams) -> Row:
-        if "messages" in row.inputs and not prompter.conversational:
-            template = prompter.spec.template
-            raise ValueError(f"The template {template!r} takes no conversation. Set data.template to chat or plain.")
-        return row
-
     def read(self, raw: RawRow, columns: Columns) -> Row:
         raise NotImplementedError
 
 
 class Preference(Feedback):
-    roles = ("system", "instruction", "input", "messages", "chosen", "rejected")
+    roles = (*CONTEXT, "instruction", "input", "messages", "chosen", "rejected")
     shapes = tuple((prompt, "chosen", "rejected") for prompt in ("input", "instruction", "messages"))
     curves = {"loss": "in nats a pair", "accuracy": "in per cent of pairs"}
 

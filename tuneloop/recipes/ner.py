@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from tuneloop.config.schema import DataParams
 from tuneloop.data import entities
-from tuneloop.data.columns import USUAL_NAMES, Columns
+from tuneloop.data.cells import cell_of
+from tuneloop.data.columns import Columns, named
+from tuneloop.data.names import ENTITIES
+from tuneloop.data.raw import RawRow
 from tuneloop.data.rows import Row
-from tuneloop.data.text import RawRow
 from tuneloop.errors import DataError
 from tuneloop.recipes.base import Recipe
 
@@ -23,11 +25,7 @@ LINE_BREAK = " | "
 class Ner(Recipe):
     name = "ner"
     roles = ("instruction", "input", "output")
-    usual_names = {
-        "instruction": ("instruct", *USUAL_NAMES["instruction"]),
-        "input": ("query", "input", "text", "sentence", "tokens"),
-        "output": ("answer", "output", "entities", "spans", "tags", "ner_tags"),
-    }
+    usual_names = ENTITIES
     templates = ("alpaca", "chat", "plain")
     metrics = (
         "f1",
@@ -48,16 +46,16 @@ class Ner(Recipe):
         """Beside an instruction, `text` is the text to search here, and not the whole prompt again."""
         columns = super().columns(source, present, given)
         if "instruction" in columns and "input" not in columns:
-            if "text" not in present:
+            if not (texts := named(present, ["text"])):
                 raise DataError(f"{source}: which column holds the text? Name it, as in `columns: {{input: A}}`.")
-            return {**columns, "input": "text"}
+            return {**columns, "input": texts[0]}
         return columns
 
     def default_template(self, columns: Columns, has_chat_template: bool) -> str:
         return "chat" if has_chat_template else "{instruction}\n\n" * ("instruction" in columns) + PROMPT
 
     def parse(self, raw: RawRow, columns: Columns, data: DataParams) -> Row:
-        text, labels = raw.cells.get(columns["input"]), raw.cells.get(columns["output"])
+        text, labels = cell_of(raw, columns, "input"), cell_of(raw, columns, "output")
         if isinstance(text, list) and isinstance(labels, list) and all(isinstance(token, str) for token in text):
             text, found = entities.from_tags(text, labels)
             labels = entities.write(found, data.none_word)
@@ -65,17 +63,15 @@ class Ner(Recipe):
             listed = labels and all(isinstance(line, str) for line in labels)
             labels = "\n".join(labels) if listed else entities.write(entities.from_spans(text, labels), data.none_word)
         row = super().parse(
-            RawRow(raw.place, {**raw.cells, columns["input"]: text, columns["output"]: labels}), columns, data
+            raw._replace(cells={**raw.cells, columns["input"]: text, columns["output"]: labels}), columns, data
         )
         if unparsed := entities.read(row.references[0], data.none_word).unparsed:
             raise ValueError(f"{unparsed[0]!r} is neither text_TYPE nor data.none_word. Put one entity on each line.")
         return row
 
-    def refine(self, spec: "Spec", tokenizer: Any, rows: Iterable[RawRow], columns: Columns) -> "Spec":
+    def refine(self, spec: "Spec", tokenizer: Any, rows: Iterable[tuple[RawRow, Columns]]) -> "Spec":
         """A caller sends the text alone. If every row has the same instruction, it is added for them."""
-        instructions = (
-            {str(raw.cells.get(columns["instruction"]) or "") for raw in rows} if "instruction" in columns else set()
-        )
+        instructions = {str(cell_of(raw, columns, "instruction") or "") for raw, columns in rows}
         keeps_lines = "a\nb" in tokenizer.decode(tokenizer("a\nb").input_ids)
         return replace(
             spec,

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 
 from tuneloop.config.problems import Problem
 from tuneloop.config.schema import DataParams, Guard, Pipeline, PpoParams
-from tuneloop.data.columns import Columns
+from tuneloop.data.columns import CONTEXT, Columns
 from tuneloop.data.example import Example
+from tuneloop.data.names import DOCUMENTS
 from tuneloop.data.pairs import parse_prompt
+from tuneloop.data.raw import RawRow
 from tuneloop.data.rows import Row, UnusableRow
-from tuneloop.data.text import RawRow
 from tuneloop.errors import DataError, ParamsError
 from tuneloop.recipes.base import Footprint
 from tuneloop.recipes.encoders import CausalEncoder, Encoder
@@ -33,8 +34,8 @@ class Prompts(CausalEncoder):
 
 class Ppo(Feedback):
     name = "ppo"
-    roles = ("system", "instruction", "input", "messages", "text")
-    usual_names = {**Feedback.usual_names, "text": ("text", "review", "document", "content")}
+    roles = (*CONTEXT, "instruction", "input", "messages", "text")
+    usual_names = {**Feedback.usual_names, "text": (*DOCUMENTS, "review")}
     shapes = (("input",), ("instruction",), ("messages",), ("text",))
     metrics = ("reward", "kl", "distinct2", "gen_len", "stop_rate")
     learning_rate = 1.41e-5

@@ -1,13 +1,14 @@
 """Next-token training on the blocks of a corpus, from scratch or continued."""
 
 from tuneloop.data.columns import Columns
+from tuneloop.data.names import DOCUMENTS
 from tuneloop.recipes.base import Recipe
 
 
 class Pretrain(Recipe):
     name = "pretrain"
     roles = ("text",)
-    usual_names = {"text": ("text", "content", "document")}
+    usual_names = {"text": DOCUMENTS}
     shapes = (("text",),)
     templates = ()
     metrics = ("loss", "perplexity", "loss_per_byte")

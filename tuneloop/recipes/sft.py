@@ -2,14 +2,14 @@
 
 from typing import ClassVar
 
-from tuneloop.data.columns import Columns
+from tuneloop.data.columns import CONTEXT, Columns
 from tuneloop.errors import ParamsError
 from tuneloop.recipes.base import TEXT_METRICS, Recipe
 
 
 class Sft(Recipe):
     name = "sft"
-    roles: ClassVar[tuple[str, ...]] = ("system", "instruction", "input", "output", "messages")
+    roles: ClassVar[tuple[str, ...]] = (*CONTEXT, "instruction", "input", "output", "messages")
     templates = ("alpaca", "chat", "plain")
     metrics: ClassVar[tuple[str, ...]] = ("loss", "rougeL", *TEXT_METRICS)
     learning_rate = 5e-5
@@ -17,7 +17,8 @@ class Sft(Recipe):
     encoder_decoder = False
 
     def default_template(self, columns: Columns, has_chat_template: bool) -> str:
-        return "chat" if has_chat_template else "alpaca" if "instruction" in columns else "plain"
+        is_task = "instruction" in columns and "messages" not in columns
+        return "chat" if has_chat_template else "alpaca" if is_task else "plain"
 
     def choose_template(self, wanted: str, columns: Columns, has_chat_template: bool) -> str:
         wanted = super().choose_template(wanted, columns, has_chat_template)

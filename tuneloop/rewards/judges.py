@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -13,6 +14,7 @@ from tuneloop.rewards.exchange import Exchange
 from tuneloop.rewards.functions import Caller, finite
 from tuneloop.rewards.source import Reward
 from tuneloop.runtime import SPEC_FILE, Prompter, Scorer, Spec, classify, longest_input, serving_dtype
+from tuneloop.runtime.literals import Literals
 
 UNLIMITED = 2**31
 
@@ -50,6 +52,7 @@ class ModelJudge:
         self.tokenizer = load_tokenizer(reward.model)
         # A text that is too long loses its start, and keeps the response.
         self.tokenizer.truncation_side = "left"
+        self.literals = Literals(self.tokenizer)
         self.context = longest_input(self.network, self.tokenizer)
         self.ours = (
             Scorer(self.network, Prompter(Spec.read(folder), self.tokenizer))
@@ -76,12 +79,17 @@ class ModelJudge:
             if with_prompt and self.tokenizer.chat_template:
                 chat = Prompter(Spec("reward", False, "chat", self.context), self.tokenizer)
                 turns = [*chat.messages(exchange.inputs), {"role": "assistant", "content": exchange.response}]
-                return self._encode(chat.render(turns, ask=False), add_special_tokens=False)
+                text, blanked = (chat.render(each, ask=False) for each in (turns, self.literals.blanked(turns)))
+                ids = self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+                pieces = self.literals.spelt(ids, text, blanked) if self.literals.occur_in(turns) else [ids]
+                return list(chain.from_iterable(pieces))[-self.context :]
         except ValueError as error:
             raise RunError(f"{self.name} cannot score {exchange}: {error}") from error
         return self._encode(exchange.text if with_prompt else exchange.response)
 
-    def _encode(self, text: str, **options: Any) -> list[int]:
+    def _encode(self, text: str) -> list[int]:
         limit = {"truncation": True, "max_length": self.context} if self.context < UNLIMITED else {}
         # An empty response still needs a token to be scored at.
-        return list(self.tokenizer(text, **limit, **options).input_ids) or [self.tokenizer.eos_token_id or 0]
+        return list(self.tokenizer(text, **limit, split_special_tokens=True).input_ids) or [
+            self.tokenizer.eos_token_id or 0
+        ]

@@ -6,11 +6,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from string import Formatter
 from typing import Any
 
 from jinja2 import TemplateError
 
+from .literals import Literals
 from .spec import Spec
 
 ROLES = ("system", "instruction", "input", "messages")
@@ -60,7 +62,7 @@ class Prompter:
         """The ids, and whether the input was cut to get them."""
         if self.spec.continues:
             # Blocks have no special tokens but the one between texts, which is all that precedes a new one.
-            return self.tokenize(self.text(raw)) or [self.end_of_turn], False
+            return self.unframed(raw) or [self.end_of_turn], False
         fields, limit = self._fields(raw), self.spec.max_length
         ids = self._ids(fields)
         cut = len(ids) > limit and (self.spec.cuts_input or self.spec.encoder_decoder)
@@ -72,19 +74,46 @@ class Prompter:
             fields["input"] = text[: min(spans[limit - len(ids)][0], len(text) - 1)]
             ids = self._ids(fields)
         if len(ids) > limit and self.spec.encoder_decoder:
-            ids = list(self.tokenizer(self.text(fields), truncation=True, max_length=limit).input_ids)
+            ids = ids[: limit - len(self._frame[1])] + self._frame[1]
         return ids, cut
 
     def _ids(self, raw: Input) -> list[int]:
-        text = self.text(raw)
+        ids, (before, after) = self.unframed(raw), self._frame
         if self.spec.encoder_decoder:
-            return list(self.tokenizer(text, verbose=False).input_ids)
-        ids = self.tokenize(text)
-        bos = [token for token in self._frame[0][:1] if token == self.tokenizer.bos_token_id]
+            return before + ids + after
+        bos = [token for token in before[:1] if token == self.tokenizer.bos_token_id]
         return ids if self.conversational or ids[:1] == bos else bos + ids
 
+    def unframed(self, raw: Input) -> list[int]:
+        """The ids of the prompt's text alone."""
+        ids = self._with_specials(self.text(raw))
+        return list(chain.from_iterable(self.spelt(ids, raw))) if self._asked.occur_in(raw) else ids
+
+    def spelt(self, ids: list[int], raw: Input) -> list[list[int]]:
+        """What stands for each of a prompt's ids: only the template's special tokens are kept, and not the user's."""
+        if not self._asked.occur_in(raw):
+            return [[token] for token in ids]
+        return self._asked.spelt(ids, self.text(raw), self.text(self._asked.blanked(raw)))
+
     def tokenize(self, text: str) -> list[int]:
+        """A text of the user's, in which the name of a special token is only text."""
+        return self._literals.as_text(self._with_specials(text), text)
+
+    def target(self, text: str) -> list[int]:
+        """The same for an encoder-decoder's response, with the tokens that frame it."""
+        return self._literals.as_text(list(self.tokenizer(text_target=text, verbose=False).input_ids), text)
+
+    def _with_specials(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+
+    @cached_property
+    def _literals(self) -> Literals:
+        return Literals(self.tokenizer)
+
+    @cached_property
+    def _asked(self) -> Literals:
+        """In a denoiser's prompt, a mask asks for a gap to be filled."""
+        return Literals(self.tokenizer, self.tokenizer.mask_token) if self.spec.denoiser else self._literals
 
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
@@ -104,7 +133,7 @@ class Prompter:
         The prompt gives way first, from its start, until it has only half of the room.
         """
         opening = [] if self.conversational and raw is not None else self._frame[0]
-        prompt, answer = self.tokenize(self.text(raw)) if raw is not None else [], self.tokenize(response)
+        prompt, answer = self.unframed(raw) if raw is not None else [], self.tokenize(response)
         room = limit - len(opening) - len(self.closing)
         kept = min(len(prompt), max(room - len(answer), room // 2))
         ids = [*opening, *prompt[len(prompt) - kept :], *answer[: room - kept], *self.closing]
@@ -159,7 +188,7 @@ class Prompter:
         """The token that ends a response: the one that the chat template puts there, or else EOS."""
         if self.conversational:
             turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARKER}]
-            for token in self.tokenize(self.render(turns, ask=False).partition(MARKER)[2]):
+            for token in self._with_specials(self.render(turns, ask=False).partition(MARKER)[2]):
                 if token in self.tokenizer.added_tokens_decoder and self.tokenizer.decode([token]).strip():
                     return token
         if self.tokenizer.eos_token_id is None:
@@ -230,9 +259,14 @@ def checked(role: str, value: Any) -> Any:
             raise ValueError(f"{role} must be a string, not {type(value).__name__}.")
         return value
     try:
+        if any(turn["role"] == "tool" or turn.get("tool_calls") for turn in value):
+            raise ValueError(
+                "Tools are text to this model. Put a call in the assistant's content inside <tool_call> tags, as it "
+                "was generated, and its result in a user's message inside <tool_response> tags."
+            )
         if turns := [{"role": turn["role"] + "", "content": turn["content"] + ""} for turn in value]:
             return turns
-    except (TypeError, KeyError, IndexError):
+    except (TypeError, KeyError, IndexError, AttributeError):
         pass
     raise ValueError("An input is a string, a dictionary by role, or a list of {role, content} messages.")
 

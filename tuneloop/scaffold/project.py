@@ -13,9 +13,12 @@ from tuneloop.config import chains, checks
 from tuneloop.config.params import NAME, NAME_RULE, Params
 from tuneloop.config.schema import FUNCTION
 from tuneloop.data import selection, sources
+from tuneloop.data.raw import Reading
 from tuneloop.errors import InputError, ParamsError, RunError
 from tuneloop.project import Project
+from tuneloop.recipes import RECIPES
 from tuneloop.scaffold import params_file, presets, samples
+from tuneloop.scaffold.proposal import propose
 from tuneloop.versioning import dvc_file
 from tuneloop.versioning.setup import add_data, init_dvc
 
@@ -82,12 +85,14 @@ def _pipelines(project: Project, choices: Choices) -> tuple[str, dict[str, Any]]
     if not all(map(NAME.fullmatch, pipelines)):
         raise ParamsError(f"--name: {NAME_RULE}")
     for pipeline in pipelines.values():
-        pipeline["recipe"] = choices.recipe or pipeline["recipe"]
+        pipeline["recipe"] = choices.recipe or pipeline.get("recipe")
         # A later link of a chain keeps building on the earlier one.
         if choices.model and "model.name" not in chains.references(pipeline):
             pipeline["model"]["name"] = _model(project, choices.model)
         if choices.data:
             pipeline["data"]["train"] = _data_source(project, choices.data, pipeline)
+        if not choices.preset and pipeline["recipe"] in (None, *RECIPES):
+            propose(project, pipeline)
         _add_reward(project, pipeline, choices)
     return comment, pipelines
 
@@ -115,14 +120,14 @@ def _name_for(folder: Path) -> str:
 def _data_source(project: Project, text: str, pipeline: dict[str, Any]) -> str:
     """Each location is taken from the working directory, or failing that from the new project."""
     here, terms = Project(Path.cwd()), []
-    documents = "auto" if "text" in getattr(checks.recipe_of(pipeline), "roles", ("text",)) else None
+    reading = Reading("auto" if "text" in getattr(checks.recipe_of(pipeline), "roles", ("text",)) else None)
     for term in selection.parse(here, "train", text):
         place = term.location
         if here.path(place).exists() or (sources.is_glob(here, place) and sources.matches(here, place)):
-            sources.check_readable(here, "--data", place, documents)
+            sources.check_readable(here, "--data", place, reading)
             place = _from_project(project, place)
         elif not sources.is_remote(here, place):
-            sources.check_readable(project, "--data", place, documents)
+            sources.check_readable(project, "--data", place, reading)
         terms.append(str(term._replace(location=place)))
     return "|".join(terms)
 

@@ -15,8 +15,24 @@ def announce_notes(run: PipelineRun) -> PipelineRun:
     return run
 
 
-def announce(name: str, output: Output) -> Output:
+def announce(run: PipelineRun, output: Output) -> Output:
     stage = output.manifest.stage
-    counts = report.DataReport.read(output.path / DATA / report.FILE).summary() if stage == "prepare" else None
-    log.info("%s: %s %s%s", name, stage, "ran" if output.ran else "is cached", f" ({counts})" if counts else "")
+    data = report.DataReport.read(output.path / DATA / report.FILE) if stage == "prepare" else None
+    log.info(
+        "%s: %s %s%s", run.name, stage, "ran" if output.ran else "is cached", f" ({data.summary()})" if data else ""
+    )
+    if data:
+        for text in data_warnings(run, data):
+            log.warning("%s", text)
+        if (output.path / DATA / report.SET_ASIDE).stat().st_size:
+            log.info("The rows that were dropped are listed in artifacts/%s/%s/%s.", run.name, DATA, report.SET_ASIDE)
     return output
+
+
+def data_warnings(run: PipelineRun, data: report.DataReport) -> list[str]:
+    tests, needed = data.splits["test"], run.params.gate.min_examples
+    few = (
+        f"The data is too small or too repetitive to judge a model by: {tests.blocks or tests.rows} test examples are "
+        f"held out, and gate.min_examples is {needed}. Add rows, raise data.test_fraction, or name a data.test."
+    )
+    return data.warnings() + [few] * ((tests.blocks or tests.rows) < needed)

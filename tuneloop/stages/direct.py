@@ -26,7 +26,7 @@ def run_stages(run: PipelineRun, last: str = "register") -> tuple[list[Output], 
         work = stage.plan(run, *outputs)
         outputs.append(run.store.get(work, run.force))
         if outputs[-1].ran or work.stage == last:
-            announce(run.name, outputs[-1])
+            announce(run, outputs[-1])
         if work.stage == last:
             return outputs, None
     # Imported late, since MLflow takes seconds to load and the earlier stages are often cached.

@@ -15,7 +15,7 @@ def plan(run: PipelineRun) -> Work:
     def build(folder: Path) -> None:
         from tuneloop.data.preparation import prepare
 
-        prepare(run.recipe, run.params, run.sources, run.base, folder / DATA)
+        prepare(run.recipe, run.params, run.sources, run.base, folder / DATA, run.workplace)
 
     base = run.base
     inputs = {

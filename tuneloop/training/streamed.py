@@ -67,6 +67,9 @@ class Streamed(Feed):
             passes = f", in each of up to {state.position.epoch + 1} passes" * bool(state.position.epoch)
             text = f"The stream gave {state.first_pass.documents:,} documents{passes}; passed over: {dropped}."
             self.world.emit(Notice(text=text))
+            if state.first_pass.faults:
+                text = f"Its bad rows are listed in {self.stream.set_aside}. The first is {state.first_pass.faults[0]}"
+                self.world.emit(Notice(text=text, warning=True))
 
     def _await_length(self) -> int:
         """The ranks keep meeting meanwhile, as the count may outlast the timeout of a single wait."""

@@ -1,0 +1,62 @@
+"""Test rows with small edits stay out of training, and rows that only share a template stay in."""
+
+from random import Random
+
+import pytest
+
+from tests.support.lab import tickets
+from tuneloop.data.leaks import Leaks, Text
+
+LETTERS = {
+    "latin": "abcdefghijklmnoprstu",
+    "cyrillic": "абвгдежзиклмнопрстуф",
+    "han": "".join(map(chr, range(0x4E00, 0x5000))),
+}
+
+
+def leaked(tests, rows):
+    leaks = Leaks([(str(at), text) for at, text in enumerate(tests)])
+    return [place for _, place in leaks.checked(enumerate(rows))]
+
+
+@pytest.mark.parametrize("script", LETTERS)
+def test_small_edits_are_caught_in_any_script(script):
+    random, space, size = Random(0), " " * (script != "han"), 2 if script == "han" else 5
+    vocabulary = ["".join(random.choices(LETTERS[script], k=size)) for _ in range(3000)]
+
+    def edited(words):
+        words = [random.choice(vocabulary) if at % 30 == 11 else word for at, word in enumerate(words)]
+        return (space * 2).join(word.upper() + random.choice(["", "", ",", "!"]) for word in words)
+
+    rows = [(random.choices(vocabulary, k=30), random.choices(vocabulary, k=30)) for _ in range(400)]
+    texts = [Text(*map(space.join, row)) for row in rows]
+    caught = leaked(texts[:200], [Text(*map(edited, row)) for row in rows[:200]])
+    assert sum(place == str(at) for at, place in enumerate(caught)) >= 190
+    assert not any(leaked(texts[:200], texts[200:]))
+
+
+@pytest.mark.parametrize(
+    ("template", "ours", "theirs"),
+    [
+        ("Work out the following sum, and give the result alone: {} + 17.|The result is {}.", (25, 42), (26, 43)),
+        (
+            "Name the capital city of the following country: {0}.|The capital of {0} is {1}.",
+            ("Peru", "Lima"),
+            ("Mali", "Bamako"),
+        ),
+        ("Write a function in {} that reverses a string.|{}", ("C#", "s.Reverse()"), ("C++", "reverse(a, b)")),
+    ],
+)
+def test_rows_of_one_template_that_differ_in_substance_are_kept(template, ours, theirs):
+    test, row = (Text(*template.format(*values).split("|")) for values in (ours, theirs))
+    assert leaked([test], [row, test]) == [None, "0"]
+
+
+def test_a_near_duplicate_is_dropped_and_reported(lab):
+    [first, *_] = tickets(32, seed=1)
+    lab.write("data/train.jsonl", [*tickets(80), first | {"input": first["input"].replace(".", " !")}])
+    lab.set(data={"validation_fraction": 0})
+    assert lab.prepare().dropped == {"near_test": 1}
+    [entry] = lab.lines("data/set_aside.jsonl")
+    assert (entry["line"], "data/test.jsonl:1." in entry["message"]) == (81, True)
+    assert lab.prepare("data.drop_near_duplicates=no").dropped == {}

@@ -1,0 +1,159 @@
+"""`inspect`."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tuneloop.cli.output import json_option, overrides_option, print_json, say, stdout
+from tuneloop.console import inert
+from tuneloop.errors import DataError, ParamsError, suggest
+from tuneloop.project import Project
+from tuneloop.recipes import RECIPES
+
+if TYPE_CHECKING:
+    from tuneloop.data.inspection import Inspection
+    from tuneloop.data.report import PartReport
+    from tuneloop.stages.preview import Cuts, Histogram, Piece, Preview
+
+log = logging.getLogger(__name__)
+
+CELL, PIECE, BAR = 200, 700, 40
+"""Characters shown."""
+
+
+@click.command()
+@click.argument("target", metavar="FILE|NAME")
+@click.option(
+    "--recipe", type=click.Choice(list(RECIPES)), help="Read a file as this recipe would. Default: by its columns."
+)
+@overrides_option
+@json_option
+def inspect(target: str, recipe: str | None, overrides: Sequence[str], as_json: bool) -> None:
+    """Show how data is read, and for a pipeline, which tokens are trained on.
+
+    FILE is anything that data.train can name, and needs no project and no model.
+    """
+    project, names = _project()
+    found: Inspection | Preview
+    if project and target in names and not Path(target).is_file():
+        found = _pipeline(project, target, [*overrides, *[f"recipe={recipe}"] * bool(recipe)], as_json)
+    elif names and Path(target).name == target and "." not in target and not Path(target).exists():
+        raise DataError(f"{target} is neither a file nor a pipeline. {suggest(target, names)}")
+    else:
+        found = _file(target, recipe, overrides, as_json)
+    if as_json:
+        print_json(found)
+    for text in found.warnings:
+        log.warning("%s", text)
+
+
+def _project() -> tuple[Project | None, list[str]]:
+    from tuneloop.config.params import Params
+
+    try:
+        project = Project.find()
+    except ParamsError:
+        return None, []
+    try:
+        return project, Params.read(project.params_file).names
+    except ParamsError as error:
+        # It may be another tool's, and a file needs none.
+        log.warning("%s", error)
+        return None, []
+
+
+def _file(target: str, name: str | None, overrides: Sequence[str], quiet: bool) -> "Inspection":
+    from tuneloop.config.params import data_params
+    from tuneloop.data import inspection, selection
+    from tuneloop.data.report import REASONS
+
+    data, recipe = data_params(target, overrides), RECIPES[name] if name else None
+    with Project(Path.cwd()).as_guest() as here:
+        source = selection.resolve(here, data, recipe.documents(data) if recipe else data.documents)["train"]
+        found = inspection.inspect(source, data, recipe)
+    if quiet:
+        return found
+    _show_parts(found.parts)
+    splits = ", ".join(f"{count:,} {split}" for split, count in found.splits.items())
+    say(f"\n{found.rows:,} usable rows for the recipe {found.recipe}: {splits}", "bold")
+    for reason, count in found.skipped.items():
+        say(f"  {count:,} skipped as {reason}: {REASONS[reason]}")
+    for fault in found.faults:
+        say(inert(f"    {_short(fault, PIECE)}"))
+    for number, example in enumerate(found.examples, 1):
+        say(f"\nExample {number}", "bold")
+        for role, text in _cells(example):
+            say(inert(f"  {role:<12}{_short(text, CELL)}").replace("\n", "↵").replace("\t", "→"))
+    return found
+
+
+def _cells(example: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for role, cell in example.items():
+        if role == "messages":
+            yield from ((turn["role"], turn["content"]) for turn in cell)
+        else:
+            yield role, str(cell)
+
+
+def _show_parts(parts: "Sequence[PartReport]") -> None:
+    from tuneloop.data.columns import as_param
+
+    for part in parts:
+        say(inert(part.name + f", with the weight {part.weight:g}" * (part.weight != 1)), "bold")
+        kinds = [", ".join(filter(None, [file.format, file.encoding])) for file in part.files]
+        for kind in dict.fromkeys(kinds):
+            say(inert(f"  {kind}" + f" ({kinds.count(kind):,} of {len(kinds):,} files)" * (len(kinds) > 1)))
+        say(inert(f"  {as_param(part.columns).strip('`')}"))
+        if part.unused:
+            say(inert(f"  not used: {_short(', '.join(part.unused), PIECE)}"))
+
+
+def _pipeline(project: Project, name: str, overrides: Sequence[str], quiet: bool) -> "Preview":
+    from tuneloop.stages.preview import preview
+    from tuneloop.stages.run import PipelineRun
+
+    found = preview(PipelineRun(project, name, overrides))
+    if quiet:
+        return found
+    _show_parts([part for source in found.data.sources.values() for part in source.parts])
+    say(f"\n{found.data.summary()}", "bold")
+    for part, histogram in found.lengths.items():
+        _show_histogram(f"Tokens in each {part}, uncut, over {found.sampled:,} rows", histogram)
+    if found.cut:
+        _show_cuts(found.cut, " and ".join(f"data.{key} {limit:,}" for key, limit in found.limits.items()))
+    for number, example in enumerate(found.examples, 1):
+        for side, pieces in example.items():
+            _show_tokens(f"Example {number}" + f", {side}" * (len(example) > 1), pieces)
+    return found
+
+
+def _show_histogram(title: str, histogram: "Histogram") -> None:
+    say(f"\n{title}: median {histogram.median:,}, 99% within {histogram.p99:,}, longest {histogram.longest:,}", "bold")
+    for at, count in enumerate(histogram.counts, 1):
+        upper = histogram.longest if at == len(histogram.counts) else at * histogram.width
+        say(f"  up to {upper:>7,} {count:>6,} {'█' * -(-BAR * count // max(histogram.counts))}")
+
+
+def _show_cuts(cuts: "Cuts", limits: str) -> None:
+    effect = f"{cuts.rows - cuts.dropped:,} of those rows are cut and {cuts.dropped:,} dropped: {cuts.tokens:,} tokens"
+    say(f"\nWith {limits}, {effect if cuts.rows else 'none of those rows is cut'}.", "bold")
+    for cut in cuts.first:
+        fate = "is dropped" if cut["dropped"] else f"loses {cut['tokens']:,} tokens"
+        say(inert(f"  {cut['place']} {fate}: {_short(cut['text'], CELL)}").replace("\n", "↵"))
+
+
+def _show_tokens(title: str, pieces: "Sequence[Piece]") -> None:
+    coloured = stdout().color_system and not stdout().no_color
+    say(f"\n{title}. What is trained on is {'green' if coloured else 'inside ⟦ ⟧'}.", "bold")
+    for piece in pieces:
+        text = inert(_short(piece.text, PIECE))
+        marked = f"⟦{text}⟧" if piece.trained and not coloured else text
+        stdout().print(marked, style="bold green" if piece.trained else "dim", soft_wrap=True, end="")
+    say()
+
+
+def _short(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
