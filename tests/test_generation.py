@@ -1,21 +1,49 @@
+from dataclasses import replace
+
 import pytest
-import torch
 
 from tests.support.lab import tickets
 from tests.support.models import EOS, network, tokenizer
-from tuneloop.runtime import Decoding, Generator, Prompter, Spec
+from tuneloop.runtime import Decoding, Generator, Prompter, Spec, continuations
+from tuneloop.runtime.generation import padded
+from tuneloop.runtime.packing import PACKABLE
 
 INPUTS = [row["input"][: 1 + 75 * at % 200] for at, row in enumerate(tickets(8))]
 
 
 def generator(kind, **changes):
+    """Its stop token is likely enough for rows to end at different times."""
     model = network(kind, initializer_range=0.5, **changes)
+    model.get_output_embeddings().weight.data[EOS] *= 3
     spec = Spec("sft", model.config.is_encoder_decoder, "plain", 128)
     return Generator(model, Prompter(spec, tokenizer(spec.encoder_decoder)))
 
 
+@pytest.mark.parametrize("temperature", [0, 1.5])
+@pytest.mark.parametrize("kind", sorted(PACKABLE))
+def test_slots_write_what_transformers_does(kind, temperature):
+    """The prompts start alike, outnumber the slots, and end at different times."""
+    fast = generator(kind, attn_implementation="eager")
+    plain = network(kind, initializer_range=0.5, attn_implementation="eager")
+    plain.load_state_dict(fast.network.state_dict())
+    plain.generation_config = fast.network.generation_config
+    prompts = [fast.prompter.ids(f"Dear team, {text}") for text in [*INPUTS, INPUTS[0]]]
+    limits, decoding = [12, 1, 3, 12, 7, 12, 2, 9, 5], Decoding(temperature=temperature, batch_size=4, seed=0)
+    written = dict(continuations(fast.network, prompts, limits, decoding))
+    for row, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
+        assert [written[row]] == padded(plain, [prompt], replace(decoding, max_new_tokens=limit))
+
+
+def test_nothing_is_computed_for_a_finished_row_or_a_shared_start():
+    model, seen = generator("llama").network, []
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: seen.append(out.shape[:-1].numel()))
+    model.generation_config.eos_token_id = []
+    list(continuations(model, [[5, 6, 7, 8], [5, 6, 7, 9], [5, 6, 10]], [4, 2, 1], Decoding()))
+    assert seen == [6, 2, 1, 1]
+
+
 @pytest.mark.parametrize("beams", [1, 3])
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "t5", "bart"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_neo", "t5", "bart"])
 def test_a_batch_equals_one_at_a_time(kind, beams):
     model, decoding = generator(kind), Decoding(max_new_tokens=6, num_beams=beams, batch_size=5)
     assert model.generate(INPUTS, decoding) == [model.generate([text], decoding)[0] for text in INPUTS]
@@ -23,8 +51,6 @@ def test_a_batch_equals_one_at_a_time(kind, beams):
 
 def test_ragged_outputs_say_whether_they_stopped():
     model = generator("llama")
-    with torch.no_grad():
-        model.network.lm_head.weight[EOS] *= 4
     answers = model.generate(INPUTS, Decoding(max_new_tokens=4))
     assert {answer.stopped for answer in answers} == {True, False}
     assert all(len(answer.ids) == 4 for answer in answers if not answer.stopped)

@@ -1,54 +1,120 @@
 """The fast losses against transformers' own, one example at a time."""
 
+import copy
 from random import Random
 
 import pytest
 import torch
 
 from tests.support.models import network
+from tuneloop.config.schema import LoraParams
 from tuneloop.data.example import IGNORED, Example
-from tuneloop.recipes.objectives.causal import PACKABLE, CausalObjective
+from tuneloop.recipes.objectives import head
+from tuneloop.recipes.objectives.causal import CausalObjective
 from tuneloop.recipes.objectives.seq2seq import Seq2SeqObjective
+from tuneloop.runtime import attention
+from tuneloop.runtime.dropping import dropout
+from tuneloop.runtime.packing import PACKABLE
+from tuneloop.training.adapters import quicken_adapters
+from tuneloop.training.models import add_lora, network_of
+
+KINDS = [*sorted(PACKABLE), "gpt_neo", "opt"]
+FACTORS = torch.tensor([1, -2, 0.5, 1, 3, 1, 1])
+"""What each loss counts for, as in DPO."""
 
 
 def examples(encoder_decoder):
+    """Three start alike, two of them with one prompt, and the last is the first again."""
     random = Random(0)
-    for prompt, response in [(3, 20), (17, 1), (1, 4), (9, 9)]:
-        ids, labels = (random.choices(range(4, 800), k=count) for count in (prompt, response))
-        yield Example(ids, labels) if encoder_decoder else Example(ids + labels, [IGNORED] * prompt + labels)
+    rows = [[random.choices(range(4, 800), k=count) for count in row] for row in [(3, 20), (17, 1), (1, 4), (9, 9)]]
+    rows += [[rows[3][0], [5, 6, 7]], [[*rows[3][0][:6], 8, 9], [5] * 12], rows[0]]
+    return [Example(a, b) if encoder_decoder else Example(a + b, [IGNORED] * len(a) + b) for a, b in rows]
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("kind", [*sorted(PACKABLE), "gemma2", "gpt_neo", "t5", "bart"])
-def test_loss_and_gradients_equal_the_plain_ones(kind, checkpointing):
-    no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0} if kind == "gpt2" else {}
-    plain, fast = (network(kind, initializer_range=0.2, **no_dropout).train() for _ in range(2))
-    if checkpointing:
-        fast.gradient_checkpointing_enable({"use_reentrant": False})
+def pair(kind, lora=False):
+    """The plain model, and the objective of an equal one. Only eager attention has Gemma 2's soft cap."""
+    plain = network(kind, initializer_range=0.2, attn_implementation="eager")
+    if lora:
+        plain = network_of(add_lora(plain, LoraParams(r=2), 0))
+    with torch.no_grad():
+        for name, weight in [*plain.named_parameters(), *plain.named_buffers()]:
+            if "lora_B" in name or "norm" in name or name == "final_logits_bias":
+                weight += 0.1 * torch.randn_like(weight)
+    quicken_adapters(fast := copy.deepcopy(plain))
     objective = (Seq2SeqObjective if plain.config.is_encoder_decoder else CausalObjective)(fast)
-    batch = list(examples(plain.config.is_encoder_decoder))
-    expected = torch.stack(
-        [
-            plain(input_ids=torch.tensor([e.input_ids]), labels=torch.tensor([e.labels])).loss
-            * sum(label != IGNORED for label in e.labels)
-            for e in batch
-        ]
-    )
-    losses = objective.losses(batch)
-    expected.sum().backward()
-    losses.sum().backward()
+    objective.dropout = False
+    return plain, objective.train()
+
+
+def plain_losses(model, batch):
+    means = [model(input_ids=torch.tensor([e.input_ids]), labels=torch.tensor([e.labels])).loss for e in batch]
+    return torch.stack(means) * torch.tensor([sum(label != IGNORED for label in e.labels) for e in batch])
+
+
+def gradients(model, losses):
+    (losses @ FACTORS).backward()
+    return {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+@pytest.mark.parametrize("way", ["full", "lora", "checkpointing and long rows"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_loss_and_gradients_equal_the_plain_ones(kind, way, monkeypatch):
+    monkeypatch.setitem(head.LOGITS_AT_ONCE, "cpu", 800 * 16)
+    plain, objective = pair(kind, lora=way == "lora")
+    if way.startswith("checkpointing"):
+        objective.model.gradient_checkpointing_enable({"use_reentrant": False})
+        monkeypatch.setattr(attention, "SHORT", 0)
+    batch = examples(plain.config.is_encoder_decoder)
+    losses, expected = objective.losses(batch), plain_losses(plain, batch)
     torch.testing.assert_close(losses, expected, rtol=1e-5, atol=1e-5)
-    gradients = [{name: p.grad for name, p in model.named_parameters()} for model in (fast, plain)]
-    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(gradients(objective.model, losses), gradients(plain, expected), rtol=1e-3, atol=2e-3)
 
 
-def test_nothing_is_computed_for_padding_and_logits_only_for_targets():
-    model, rows = network("llama"), {}
-    for name, layer in (("body", model.model.layers[0].mlp), ("head", model.lm_head)):
-        layer.register_forward_hook(lambda _, __, out, name=name: rows.update({name: out.shape[:-1].numel()}))
-    CausalObjective(model).losses(list(examples(False)))
-    assert rows == {"body": 30 + 34 - 4, "head": 34}
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gpt2", "t5", "bart"])
+def test_in_bf16_it_is_as_near_to_the_truth_as_the_plain_one(kind, lora):
+    plain, objective = pair(kind, lora)
+    batch, rounded = examples(plain.config.is_encoder_decoder), copy.deepcopy(plain)
+    with torch.autocast("cpu", torch.bfloat16):
+        losses = [objective.losses(batch), plain_losses(rounded, batch)]
+    truth, ours, theirs = (
+        torch.cat([gradient.flatten() for gradient in gradients(*each).values()])
+        for each in [(plain, plain_losses(plain, batch)), *zip([objective.model, rounded], losses, strict=True)]
+    )
+    assert (ours - truth).norm() < 1.5 * (theirs - truth).norm()
 
 
-def test_padding_is_announced():
-    assert "gpt_neo" in CausalObjective(network("gpt_neo")).notes[0]
+def test_a_temperature_gives_what_the_whole_logits_do():
+    (_, objective), (_, other), batch = pair("gemma2"), pair("gemma2"), examples(False)
+    found = [
+        each.per_example(each.predict(batch, each.model, 0.7, whole).log_probabilities, batch)
+        for each, whole in ((objective, False), (other, True))
+    ]
+    torch.testing.assert_close(*found)
+    torch.testing.assert_close(gradients(objective, found[0]), gradients(other, found[1]), rtol=1e-3, atol=1e-3)
+
+
+def test_nothing_is_computed_for_padding_or_twice():
+    model, seen = network("llama"), []
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: seen.append(out.shape[:-1].numel()))
+    CausalObjective(model).losses(examples(False))
+    assert seen == [22 + 17 + 4 + 17 + 2 + 13]
+
+
+def test_a_plain_path_is_announced():
+    padded, whole = CausalObjective(network("opt")).notes
+    assert ("opt, so batches are padded" in padded, "all its logits" in whole) == (True, True)
+    assert CausalObjective(network("gemma2")).notes == []
+
+
+def test_dropout_drops_its_share_and_keeps_the_mean():
+    torch.manual_seed(0)
+    ones = torch.ones(1001, 333, requires_grad=True)
+    dropped = dropout(ones, 0.1)
+    dropped.sum().backward()
+    shares = (dropped.flatten()[:-1].view(-1, 4) == 0).float().mean(0)
+    assert (shares.tolist(), dropped.mean().item()) == (
+        pytest.approx([0.1] * 4, abs=0.004),
+        pytest.approx(1, abs=0.003),
+    )
+    assert torch.equal(ones.grad, dropped)

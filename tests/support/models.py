@@ -25,6 +25,8 @@ SIZES = {
         hidden_size=32, num_layers=2, num_heads=4, attention_types=[[["global", "local"], 1]], window_size=8
     ),
     "mistral": dict(GROUPED, sliding_window=8),
+    "gemma2": dict(GROUPED, sliding_window=8, attn_logit_softcapping=0.5, final_logit_softcapping=2.0),
+    "opt": dict(CAUSAL, ffn_dim=64, word_embed_proj_dim=32),
     "t5": dict(d_model=32, d_kv=8, d_ff=64, num_layers=2, num_heads=4, dropout_rate=0.0, decoder_start_token_id=PAD),
     "bert": CAUSAL,
     "modernbert": dict(CAUSAL, cls_token_id=BOS, sep_token_id=EOS, local_attention=8),

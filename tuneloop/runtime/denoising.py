@@ -31,7 +31,9 @@ class Denoiser:
     def _run(self, ids: Tensor, real: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
         mask = real[:, None, None, :].expand(-1, 1, ids.shape[1], -1) if self.pairwise else real.long()
         outputs = wanted.roll(-1, 1) if self.spec.shifted else wanted
-        return logits_at(self.network, outputs, input_ids=ids, attention_mask=mask)
+        return logits_at(
+            self.network, outputs.cpu(), lambda: self.network(input_ids=ids, attention_mask=mask, use_cache=False)
+        )
 
     @torch.no_grad()
     def _probe(self) -> None:

@@ -11,7 +11,10 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from .decoding import Decoding
+from .layers import freeze, quicken
+from .packing import is_known, packing
 from .prompts import Generation, Input, Prompter
+from .slots import Draft, write
 
 
 def generation_config(network: Any, stop_ids: list[int], pad_id: int | None) -> Any:
@@ -24,6 +27,10 @@ def generation_config(network: Any, stop_ids: list[int], pad_id: int | None) -> 
         eos_token_id=stop_ids,
         pad_token_id=pad_id if pad_id in range(embeddings) else stop_ids[0],
     )
+
+
+def context_of(network: Any) -> float:
+    return getattr(network.config, "max_position_embeddings", None) or math.inf
 
 
 class Sampler:
@@ -39,8 +46,33 @@ class Sampler:
 
 
 @torch.no_grad()
-def continuations(network: Any, prompts: Sequence[list[int]], decoding: Decoding, **options: Any) -> list[list[int]]:
-    """The new tokens of one batch. A row that has stopped is padded."""
+def continuations(
+    network: Any, prompts: Sequence[list[int]], limits: Sequence[int], decoding: Decoding, in_step: bool = False
+) -> Iterator[tuple[int, list[int]]]:
+    """Each prompt's number and its new tokens, up to its limit, as it is finished. Padding may follow a stop.
+
+    `in_step` is for ranks that must each run the model just as often, on one batch.
+    """
+    longest_first = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
+    if prompts and is_known(network) and decoding.num_beams == 1 and not in_step:
+        drafts = [Draft(row, prompts[row], limits[row], decoding.source(prompts[row])) for row in longest_first]
+        with packing(network, True):
+            yield from ((draft.number, draft.ids) for draft in write(network, drafts, decoding))
+        return
+    # Rows share a batch only when they have room for as many tokens, so batching changes no output.
+    context = math.inf if network.config.is_encoder_decoder else context_of(network)
+    most = max(limits, default=0)
+    for _, group in groupby(longest_first, lambda row: in_step or min(most, context - len(prompts[row]))):
+        rows = list(group)
+        for batch in (rows[at : at + decoding.batch_size] for at in range(0, len(rows), decoding.batch_size)):
+            with packing(network, False):
+                longest = replace(decoding, max_new_tokens=max(limits[row] for row in batch))
+                made = padded(network, [prompts[row] for row in batch], longest, in_step)
+            yield from ((row, ids[: limits[row]]) for row, ids in zip(batch, made, strict=True))
+
+
+def padded(network: Any, prompts: Sequence[list[int]], decoding: Decoding, in_step: bool = False) -> list[list[int]]:
+    """By transformers' own loop."""
     encoder_decoder, width = network.config.is_encoder_decoder, max(map(len, prompts))
     ids = torch.full((len(prompts), width), network.generation_config.pad_token_id)
     mask = torch.zeros_like(ids)
@@ -57,18 +89,20 @@ def continuations(network: Any, prompts: Sequence[list[int]], decoding: Decoding
             use_cache=True,
             do_sample=False,
             logits_processor=[Sampler(prompts, decoding)] if decoding.temperature else None,
-            **options,
+            synced_gpus=in_step,
         )
     return list(sequences[:, 1 if encoder_decoder else width :].tolist())
 
 
 class Generator:
-    """A model, ready to answer raw inputs."""
+    """A model, ready to answer raw inputs. Its weights must not change from here on."""
 
     def __init__(self, network: Any, prompter: Prompter) -> None:
         self.network = network.eval()
         self.prompter = prompter
-        self.context = getattr(network.config, "max_position_embeddings", None) or math.inf
+        self.context = context_of(network)
+        quicken(network)
+        freeze(network, Decoding.batch_size)
         network.generation_config = generation_config(network, prompter.stop_ids, prompter.tokenizer.pad_token_id)
 
     def predict(self, inputs: Sequence[Input], **decoding: Any) -> list[str]:
@@ -83,26 +117,16 @@ class Generator:
     def complete(
         self, prompts: Sequence[list[int]], decoding: Decoding, progress: Callable[[int], None] | None = None
     ) -> list[Generation]:
-        """Generate for each prompt. Batches hold prompts of like length; the results keep the given order."""
+        """Generate for each prompt. The results keep the given order."""
         results: dict[int, Generation] = {}
-        for rows, room in self._batches(prompts, decoding):
-            made = continuations(self.network, [prompts[row] for row in rows], replace(decoding, max_new_tokens=room))
-            results |= {row: self.prompter.generation(ids, prompts[row]) for row, ids in zip(rows, made, strict=True)}
+        for row, ids in continuations(self.network, prompts, [self._room(p, decoding) for p in prompts], decoding):
+            results[row] = self.prompter.generation(ids, prompts[row])
             if progress:
                 progress(len(results))
         return [results[row] for row in range(len(prompts))]
 
-    def _batches(self, prompts: Sequence[list[int]], decoding: Decoding) -> Iterator[tuple[list[int], int]]:
-        """Rows share a batch only when they have room for as many tokens, so batching changes no output."""
-
-        def room(row: int) -> int:
-            used = 1 if self.prompter.spec.encoder_decoder else len(prompts[row])
-            if used >= self.context:
-                raise ValueError(f"An input has {used} tokens, and the model holds {self.context}. Shorten it.")
-            return int(min(decoding.max_new_tokens, self.context - used))
-
-        longest_first = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
-        for tokens, group in groupby(longest_first, room):
-            rows = list(group)
-            for start in range(0, len(rows), decoding.batch_size):
-                yield rows[start : start + decoding.batch_size], tokens
+    def _room(self, prompt: list[int], decoding: Decoding) -> int:
+        used = 1 if self.prompter.spec.encoder_decoder else len(prompt)
+        if used >= self.context:
+            raise ValueError(f"An input has {used} tokens, and the model holds {self.context}. Shorten it.")
+        return int(min(decoding.max_new_tokens, self.context - used))

@@ -38,8 +38,8 @@ def longest_input(network: Any, tokenizer: Any) -> int:
     return int(min(getattr(network.config, "max_position_embeddings", None) or math.inf, tokenizer.model_max_length))
 
 
-def logits_at(network: Any, wanted: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
-    """Run the model, with logits only where `wanted` (rows, positions) is true. Also returns what the head read.
+def logits_at(network: Any, wanted: Any, run: Callable[[], Any]) -> tuple[Tensor, Tensor]:
+    """The logits of `run` only at `wanted`, an index into (rows, positions). Also returns what the head read.
 
     The positions are picked just before the head, so whatever the model does around its head, such as scaling or
     soft-capping, still happens. A model with no module for a head computes all its logits, and gives no states.
@@ -47,12 +47,12 @@ def logits_at(network: Any, wanted: Tensor, **inputs: Any) -> tuple[Tensor, Tens
     head, states = network.get_output_embeddings(), []
 
     def pick(head: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
-        states.append(args[0][wanted.to(args[0].device)])
+        states.append(args[0][wanted])
         return (states[0][None],)
 
     with nullcontext() if head is None else head.register_forward_pre_hook(pick):
-        logits = network(**inputs, use_cache=False).logits
-    return (logits[0].float(), states[0]) if states else (logits[wanted.to(logits.device)].float(), torch.empty(0))
+        logits = run().logits
+    return (logits[0].float(), states[0]) if states else (logits[wanted].float(), torch.empty(0))
 
 
 def in_batches(

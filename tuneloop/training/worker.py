@@ -12,6 +12,7 @@ from tuneloop.launch.world import World, serve
 from tuneloop.libraries import versions
 from tuneloop.recipes.objectives.base import Objective, Setting
 from tuneloop.training import models, precision
+from tuneloop.training.adapters import quicken_adapters
 from tuneloop.training.checkpoints import Checkpoints
 from tuneloop.training.export import export, weights_sha256
 from tuneloop.training.feeds import Feed
@@ -74,6 +75,8 @@ def _objective(strategy: Strategy) -> Objective:
         if not network.supports_gradient_checkpointing:
             raise ParamsError(f"train.gradient_checkpointing: {type(network).__name__} does not support it.")
         network.gradient_checkpointing_enable({"use_reentrant": False})
+    if not strategy.gathers_each_layer:
+        quicken_adapters(network)
     setting = Setting(job.method, job.base, job.model, job.data, job.workplace, strategy.world.device)
     objective: Objective = resolve_name(job.objective).for_training(network, setting)
     for note in objective.notes:

@@ -68,7 +68,6 @@ class Exam:
         return answers, encoder
 
     def likelihood(self, network: Any) -> Likelihood:
-        """After this the network may attend in a way that only training can use, and cannot generate."""
         kind: type[Likelihood] = resolve_name(RECIPES[self.job.recipe].likelihood(self.prompter.spec.encoder_decoder))
         return kind(network).eval()
 

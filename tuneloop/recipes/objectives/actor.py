@@ -71,12 +71,11 @@ class Actor(CausalObjective):
         """By the pass that the loss makes, so that the first ratio is 1."""
         temperature = self.params.temperature
         with self._as_at_first() as network:
-            reference = self.predict(responses, network).log_probabilities(temperature)
-        predicted = self.predict(responses, self.model)
-        entropy = torch.special.entr((predicted.logits / temperature).softmax(-1)).sum(-1)
-        table = torch.stack(
-            [predicted.log_probabilities(temperature), reference, self.values(predicted.states), entropy]
-        )
+            reference = self.predict(responses, network, temperature).log_probabilities
+        old, states, logits = self.predict(responses, self.model, temperature, whole=True)
+        assert logits is not None
+        entropy = torch.special.entr((logits / temperature).softmax(-1)).sum(-1)
+        table = torch.stack([old, reference, self.values(states), entropy])
         # Copies, since a view would be sent to the other ranks with all that it is a view of.
         return [
             Reading(*map(torch.clone, part)) for part in table.cpu().split(list(map(self.targets, responses)), dim=1)
@@ -85,10 +84,10 @@ class Actor(CausalObjective):
     def _sample(self, seed: int, in_step: bool, as_at_first: bool, prompts: Sequence[Example]) -> list[Example]:
         ids = [prompt.input_ids for prompt in prompts]
         lengths = [random.Random(f"length {seed} {row}").randint(*self.params.response_length) for row in ids]
-        decoding = Decoding(max(lengths), temperature=self.params.temperature, seed=seed)
-        with self._as_at_first() if as_at_first else nullcontext(self.model) as network, self.unpacked(network):
-            made = continuations(network, ids, decoding, synced_gpus=in_step)
-        responses = [self.prompter.generation(row[:length]).ids for row, length in zip(made, lengths, strict=True)]
+        decoding = Decoding(batch_size=len(ids), temperature=self.params.temperature, seed=seed)
+        with self._as_at_first() if as_at_first else nullcontext(self.model) as network:
+            made = dict(continuations(network, ids, lengths, decoding, in_step))
+        responses = [self.prompter.generation(made[at]).ids for at in range(len(ids))]
         return [
             replace(prompt, input_ids=row + response, labels=[IGNORED] * len(row) + response)
             for prompt, row, response in zip(prompts, ids, responses, strict=True)

@@ -91,9 +91,9 @@ class Objective(nn.Module, ABC):
     def count(self, example: Example) -> int:
         """What the example adds to the number that the summed loss is divided by."""
 
-    @abstractmethod
     def tokens(self, example: Example) -> int:
         """Its size, without padding."""
+        return sum(len(side.input_ids) for side in example.sides)
 
     def begin(self, batches: Iterable[Sequence[Example]], crew: Crew) -> None:
         """Called at the start of each attempt, with all that the run will meet, before a checkpoint is restored."""

@@ -16,6 +16,7 @@ from tuneloop.recipes.objectives import noise
 from tuneloop.recipes.objectives.base import Crew, Lesson, Objective, Setting
 from tuneloop.recipes.objectives.noise import Noised
 from tuneloop.runtime import Denoiser, Prompter, Spec
+from tuneloop.runtime.layers import quicken
 
 VALIDATION_SEED = 0
 
@@ -24,6 +25,7 @@ class DiffusionObjective(Objective):
     def __init__(self, model: Any, prompter: Prompter, params: DiffusionParams) -> None:
         super().__init__(model)
         self.prompter, self.params = prompter, params
+        quicken(model)
         try:
             self.denoiser = Denoiser(model, prompter)
         except ValueError as error:
@@ -76,6 +78,3 @@ class DiffusionObjective(Objective):
 
     def count(self, example: Example) -> int:
         return noise.maskable(example)
-
-    def tokens(self, example: Example) -> int:
-        return len(example.input_ids)

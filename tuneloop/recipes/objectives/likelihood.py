@@ -1,7 +1,8 @@
 """Cross-entropy at the target positions, whatever the kind of model."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,43 +10,102 @@ from torch import Tensor, nn
 
 from tuneloop.data.example import IGNORED, Example
 from tuneloop.recipes.objectives.base import Objective
+from tuneloop.recipes.objectives.head import KNOWN_HEADS, through_head
 from tuneloop.runtime import logits_at
+from tuneloop.runtime.layers import quicken
+from tuneloop.runtime.packing import Batch, is_known, pack
+
+Rows = Sequence[Sequence[int]]
+
+
+class Pass(NamedTuple):
+    """A run of the model that is yet to be made."""
+
+    run: Callable[[], Any]
+    places: Sequence[Sequence[tuple[int, int]]]
+    """For each token of each row, the row and position of its output."""
 
 
 class Predicted(NamedTuple):
     """A row for each target token, example after example."""
 
+    log_probabilities: Tensor
     states: Tensor
     """What the head read: (tokens, width)."""
-    logits: Tensor
-    """(tokens, vocabulary), in fp32."""
-    targets: Tensor
-    """(tokens,)."""
-
-    def log_probabilities(self, temperature: float = 1) -> Tensor:
-        """Of the targets: (tokens,)."""
-        logits = self.logits if temperature == 1 else self.logits / temperature
-        return -nn.functional.cross_entropy(logits, self.targets, reduction="none")
+    logits: Tensor | None = None
+    """(tokens, vocabulary), in fp32, if they were all made at once."""
 
 
-def at_targets(network: Any, targets: Tensor, **inputs: Any) -> Predicted:
-    """Run the model, with logits only where `targets` (rows, positions) is not ignored."""
-    wanted = targets != IGNORED
-    logits, states = logits_at(network, wanted, **inputs)
-    return Predicted(states, logits, targets[wanted])
+class Packing(Objective):
+    """Lays the examples of a micro-batch end to end, where that is known to be exact, and pads them elsewhere."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.packed = is_known(model)
+        self.adapt(model)
+        if not self.packed:
+            self.notes.append(f"Packing is not known to be exact for {model.config.model_type}, so batches are padded.")
+
+    def adapt(self, network: Any) -> None:
+        quicken(network)
+        if self.packed:
+            pack(network)
+
+    def lay_out(self, network: Any, rows: Rows, sources: Rows = ()) -> Pass:
+        """`sources` are for an encoder, and `rows` then for its decoder."""
+        if self.packed:
+            batch = Batch(rows, sources, self.device)
+            return Pass(partial(batch.run, network), [[(0, at) for at in path] for path in batch.rows.paths])
+        first = sources or rows
+        inputs = {
+            "input_ids": self.pad(first, network.config.pad_token_id if sources else 0),
+            "attention_mask": self.pad([[1] * len(row) for row in first], 0),
+            **({"decoder_input_ids": self.pad(rows, network.config.pad_token_id)} if sources else {}),
+        }
+        places = [[(number, at) for at in range(len(row))] for number, row in enumerate(rows)]
+        return Pass(partial(network, **inputs, use_cache=False), places)
 
 
-class Likelihood(Objective):
+class Likelihood(Packing):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        head = model.get_output_embeddings()
+        self.chunked = is_known(model, KNOWN_HEADS) and type(head) is nn.Linear and not hasattr(head, "_hf_hook")
+        if not self.chunked:
+            self.notes.append(f"The head of {model.config.model_type} is not known, so its loss holds all its logits.")
+
     @abstractmethod
-    def predict(self, examples: Sequence[Example], network: Any) -> Predicted: ...
+    def inputs(self, examples: Sequence[Example], network: Any) -> Pass: ...
 
     @abstractmethod
+    def labels(self, example: Example) -> Sequence[int]:
+        """What each of its positions predicts."""
+
+    def predict(
+        self, examples: Sequence[Example], network: Any, temperature: float = 1, whole: bool = False
+    ) -> Predicted:
+        """`whole` asks for the logits too."""
+        run, places = self.inputs(examples, network)
+        pairs = (
+            pair for e, row in zip(examples, places, strict=True) for pair in zip(row, self.labels(e), strict=True)
+        )
+        found = torch.tensor([(*place, label) for place, label in pairs if label != IGNORED])
+        wanted, targets = (found[:, 0], found[:, 1]), found[:, 2].to(self.device)
+        if self.chunked and not whole:
+            return Predicted(*through_head(network, run, wanted, targets, temperature))
+        logits, states = logits_at(network, wanted, run)
+        scaled = logits if temperature == 1 else logits / temperature
+        return Predicted(
+            -nn.functional.cross_entropy(scaled, targets.to(logits.device), reduction="none"), states, logits
+        )
+
     def targets(self, example: Example) -> int:
         """How many of its tokens are predicted."""
+        return sum(label != IGNORED for label in self.labels(example))
 
     def log_likelihoods(self, examples: Sequence[Example], temperature: float = 1) -> Tensor:
         """Of each example's targets together: (examples,)."""
-        return self.per_example(self.predict(examples, self.model).log_probabilities(temperature), examples)
+        return self.per_example(self.predict(examples, self.model, temperature).log_probabilities, examples)
 
     def per_example(self, per_token: Tensor, examples: Sequence[Example]) -> Tensor:
         return torch.stack([part.sum() for part in per_token.split([self.targets(e) for e in examples])])

@@ -67,10 +67,9 @@ class PolicyObjective(Actor):
 
     def losses(self, examples: Sequence[Rollout]) -> Tensor:
         old, old_values, advantages, returns = torch.cat([e.learnt_from for e in examples], dim=1).to(self.device)
-        predicted = self.predict(examples, self.model)
-        new = predicted.log_probabilities(self.params.temperature)
+        new, states, _ = self.predict(examples, self.model, self.params.temperature)
         policy = ppo.policy_loss(new, old, advantages, self.params.clip)
-        value = ppo.value_loss(self.values(predicted.states), old_values, returns, self.params.value_clip)
+        value = ppo.value_loss(self.values(states), old_values, returns, self.params.value_clip)
         tallies = {
             "policy_loss": policy.losses,
             "value_loss": value.losses,

@@ -1,12 +1,11 @@
 """A reward model's score: a scalar head, read at the last real token."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 from torch import Tensor
 
 from tuneloop.data.example import Example
-from tuneloop.recipes.objectives.causal import Packing
+from tuneloop.recipes.objectives.likelihood import Packing
 from tuneloop.recipes.objectives.pairwise import Pairwise
 from tuneloop.runtime import class_logits
 
@@ -18,6 +17,7 @@ class RankingObjective(Pairwise, Packing):
             return class_logits(self.model, rows, self.device)[:, 0]
         # The model would keep one score of the long row, so all are taken as they leave its head.
         everywhere: list[Tensor] = []
+        run, places = self.lay_out(self.model, rows)
         with self.model.score.register_forward_hook(lambda _, __, output: everywhere.append(output)):
-            self.model(**self.inputs(rows), use_cache=False)
-        return everywhere[0][0, [end - 1 for end in accumulate(map(len, rows))], 0].float()
+            run()
+        return everywhere[0][0, [row[-1][1] for row in places], 0].float()

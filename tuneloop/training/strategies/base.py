@@ -35,6 +35,11 @@ class Strategy(ABC):
         """Whether ranks meet in every layer, so that none may run the model more often than another."""
         return False
 
+    @property
+    def gathers_each_layer(self) -> bool:
+        """Whether a layer's weights are whole only inside its own call."""
+        return False
+
     @abstractmethod
     def wrap(self, objective: Objective) -> None:
         """Place the model, and make its optimiser."""

@@ -31,6 +31,10 @@ class DeepSpeed(Strategy):
     def gathers_weights(self) -> bool:
         return self.job.train.deepspeed.stage == 3
 
+    @property
+    def gathers_each_layer(self) -> bool:
+        return self.gathers_weights
+
     def wrap(self, objective: Objective) -> None:
         config, partitioned = self.config(), self.gathers_weights
         if self.dtype not in get_accelerator().supported_dtypes():

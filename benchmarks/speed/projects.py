@@ -1,0 +1,57 @@
+"""The projects that are measured, and running things in them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from tuneloop.config import yaml
+
+SMOL, FLAN, LORA = "HuggingFaceTB/SmolLM2-135M", "google/flan-t5-small", {"r": 16, "alpha": 32}
+NAME, TUNELOOP = "bench", [sys.executable, "-m", "tuneloop"]
+REPOSITORY = Path(__file__).parents[2]
+
+CODEGEN = {"train": "codegen/codegen-instruct.json", "max_length": 224}
+SCITLDR = {"train": "scitldr/train.jsonl", "prefix": "summarize: ", "max_length": 256, "max_target_length": 48}
+PREFERENCES = {"train": "preferences/instruction-data-with-preference.json", "max_length": 224}
+
+
+def create(folder: Path, data: Path, pipeline: dict[str, Any]) -> Path:
+    """`data.train` is taken from the folder `data`."""
+    folder.mkdir()
+    located = pipeline | {"data": pipeline["data"] | {"train": str(data / pipeline["data"]["train"])}}
+    (folder / "params.yaml").write_text(yaml.dump({"pipelines": {NAME: located}}))
+    return folder
+
+
+def run(*command: Any, cwd: Path = REPOSITORY, **environment: str) -> str:
+    done = subprocess.run(
+        list(map(str, command)), cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr[-4000:]}")
+    return done.stdout
+
+
+def ask(module: str, trial: dict[str, Any], folder: Path, **environment: str) -> Any:
+    """What a module of this package prints last, when it is run on `trial`."""
+    (file := folder / "trial.json").write_text(json.dumps(trial))
+    return json.loads(run(sys.executable, "-m", f"{__package__}.{module}", file, **environment).splitlines()[-1])
+
+
+def spread(values: list[float], form: str = ",.0f") -> str:
+    return f"{median(values):{form}} ({min(values):{form}}–{max(values):{form}})"
+
+
+def table(*rows: list[str]) -> None:
+    for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def verdict(what: str, value: float, sign: str, target: float) -> bool:
+    met = value >= target if sign == "≥" else value <= target
+    print(f"{what}: {value:.3g}, against {sign} {target:g}: {'met' if met else 'MISSED'}", flush=True)
+    return met

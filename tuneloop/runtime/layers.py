@@ -1,0 +1,87 @@
+"""Quicker forms of transformers' own layers. Each gives the same values, but for rounding."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .dropping import dropout
+
+RMS_NORMS = {f"{model}RMSNorm" for model in ("Llama", "Mistral", "Olmo2", "Phi3", "Qwen2", "Qwen3")} | {"T5LayerNorm"}
+MOST_TO_COPY = 2**30
+"""Weights."""
+
+
+class RmsNorm(torch.autograd.Function):
+    """Keeps only its input for the backward pass, where the plain form keeps two copies in 32 bits."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
+        wide = inputs.float()
+        scales = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(inputs, weight, scales)
+        return torch.as_tensor(wide * scales).mul_(weight.float()).to(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight, scales = ctx.saved_tensors
+        # Layer norm's kernel, with a mean of 0, does the same and also takes away the mean of the result.
+        wanted = (True, ctx.needs_input_grad[1], False)
+        gradient, weight = gradient.to(inputs.dtype).contiguous(), weight.float()
+        with torch.autocast(inputs.device.type, enabled=False):
+            means = (gradient.float() @ weight)[..., None].mul_(scales / len(weight))
+            into, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
+                gradient, inputs, weight.shape, torch.zeros_like(scales), scales, weight, None, wanted
+            )
+        return into.add_(means.to(into.dtype)), of_weight, None, None
+
+
+def _rms_norm(layer: Any, inputs: Tensor) -> Tensor:
+    """Under autocast its readers would each round its output, and keep their own copy."""
+    device = inputs.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else layer.weight.dtype
+    if not inputs.is_cpu:
+        return nn.functional.rms_norm(inputs, layer.weight.shape, layer.weight.to(inputs), layer.variance_epsilon).to(
+            dtype
+        )
+    return torch.as_tensor(RmsNorm.apply(inputs.contiguous(), layer.weight, layer.variance_epsilon, dtype))  # type: ignore[no-untyped-call]
+
+
+def _dropout(layer: Any, inputs: Tensor) -> Tensor:
+    return dropout(inputs, layer.p * layer.training)
+
+
+def quicken(network: nn.Module) -> None:
+    for layer in network.modules():
+        kind = type(layer)
+        # Such as Accelerate's, which moves a layer's input to its device.
+        if "forward" in vars(layer):
+            continue
+        if kind is nn.Dropout:
+            layer.forward = partial(_dropout, layer)
+        elif kind.__module__.startswith("transformers.") and kind.__name__ in RMS_NORMS:
+            layer.forward = partial(_rms_norm, layer)
+        elif kind.__module__.startswith("transformers.") and kind.__name__ == "NewGELUActivation":
+            layer.forward = partial(nn.functional.gelu, approximate="tanh")
+
+
+def freeze(network: nn.Module, rows: int) -> None:
+    """For a model whose weights will not change: on a CPU, lay each out once for products with so many rows.
+
+    Every product does that anew otherwise, which with few rows takes longer than the product. It takes a second copy.
+    """
+    is_offered = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
+    if not is_offered or sum(weight.numel() for weight in network.parameters()) > MOST_TO_COPY:
+        return
+    for layer in network.modules():
+        is_linear = type(layer) is nn.Linear or type(layer).__name__ == "Conv1D"
+        if is_linear and "forward" not in vars(layer):
+            weight = torch.as_tensor(layer.weight).detach()
+            if weight.is_cpu and weight.dtype == torch.float32:
+                weight = weight if type(layer) is nn.Linear else weight.T.contiguous()
+                layer.forward = partial(_product, torch.ops.mkldnn._reorder_linear_weight(weight, rows), layer.bias)
+
+
+def _product(weight: Tensor, bias: Any, inputs: Tensor) -> Tensor:
+    return torch.as_tensor(torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], ""))

@@ -1,0 +1,159 @@
+"""Generation in which a row that has finished gives its place to the next prompt."""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutput
+
+from .attention import Scoring
+from .decoding import Decoding
+from .packing import Batch, Layout, place
+
+READ_AT_ONCE = 2048
+"""Tokens of new prompts in one pass, unless one prompt has more."""
+
+
+@dataclass
+class Draft:
+    number: int
+    prompt: list[int]
+    limit: int
+    source: Random
+    ids: list[int] = field(default_factory=list)
+
+
+class Slots:
+    """The keys and values of each layer, for each row in progress. Those rows always fill the first slots."""
+
+    def __init__(self, count: int, written: int, read: int) -> None:
+        """The most tokens that the decoder and the encoder will hold."""
+        self.count, self.room = count, {True: written, False: read}
+        self.layers: dict[nn.Module, Tensor] = {}
+
+    def of(self, layer: Any, key: Tensor) -> Tensor:
+        """(2, slots, heads, tokens, size), keys first."""
+        if layer not in self.layers:
+            self.layers[layer] = key.new_zeros(2, self.count, key.shape[1], self.room[layer.is_causal], key.shape[2])
+        return self.layers[layer]
+
+    def move(self, source: int, target: int) -> None:
+        for held in self.layers.values():
+            held[:, target] = held[:, source]
+
+
+class Reading(Batch):
+    """New prompts, whose keys and values go into the slots from `first` on."""
+
+    def __init__(self, slots: Slots, first: int, *batch: Any) -> None:
+        super().__init__(*batch)
+        self.slots, self.places = slots, {}
+        for causal, rows in ((True, self.rows), (False, self.sources)):
+            places = [(slot, *pair) for slot, path in enumerate(rows.paths, first) for pair in enumerate(path)]
+            self.places[causal] = torch.tensor(places).view(-1, 3).T
+
+    def attend(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        if layer.is_causal or layer.is_decoder:
+            slot, position, token = self.places[layer.is_causal].to(key.device)
+            for held, new in zip(self.slots.of(layer, key), (key, value), strict=True):
+                held[slot, :, position] = new[token]
+        return super().attend(layer, query, key, value, scoring)
+
+
+class Step(Layout):
+    """The latest token of each row in progress."""
+
+    def __init__(self, slots: Slots, drafts: Sequence[Draft], network: Any) -> None:
+        self.slots, self.encoded, device = slots, network.config.is_encoder_decoder, network.device
+        positions = [len(draft.ids) + (0 if self.encoded else len(draft.prompt) - 1) for draft in drafts]
+        self.ids, self.positions = torch.tensor([[draft.ids[-1] for draft in drafts], positions], device=device)
+        self.rows = torch.arange(len(drafts), device=device)
+        self.behind = self.positions[:, None] - torch.arange(max(positions) + 1, device=device)
+        """How far each key is behind its row's query: (rows, keys)."""
+        lengths = [len(draft.prompt) for draft in drafts]
+        self.unread = torch.arange(max(lengths), device=device) >= self.ids.new_tensor(lengths)[:, None]
+        self.masks: dict[object, Tensor] = {}
+
+    def inputs(self, network: Any, hooks: ExitStack) -> dict[str, Any]:
+        if not self.encoded:
+            return {"input_ids": self.ids[None], "position_ids": self.positions[None]}
+        place(network.get_decoder(), self.positions[None], hooks)
+        # Its keys and values are in the slots, so one blank token stands for the encoder's output.
+        blank = torch.zeros(1, 1, network.config.hidden_size, dtype=network.dtype, device=self.ids.device)
+        return {"decoder_input_ids": self.ids[None], "encoder_outputs": BaseModelOutput(blank)}
+
+    def bias(self, layer: Any) -> Tensor:
+        """(rows, heads, 1, keys)."""
+        keys = self.behind.shape[1]
+        by_distance: Tensor = layer.compute_bias(1, keys, past_seen_tokens=keys - 1)[0, :, 0].flip(1)
+        return by_distance[:, self.behind.clamp(min=0).to(by_distance.device)].transpose(0, 1)[:, :, None]
+
+    def attend(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        held, added = self.slots.of(layer, key), self._mask(query, layer.is_causal, scoring.window)
+        if layer.is_causal:
+            held[:, self.rows.to(key.device), :, self.positions.to(key.device)] = torch.stack([key, value], 1)
+        keys, values = held[:, : len(query), :, : added.shape[-1]]
+        added = added if scoring.bias is None else added + scoring.bias.to(added)
+        # The heads that share a key are taken for so many queries.
+        grouped = query.reshape(len(query), keys.shape[1], -1, query.shape[2])
+        if scoring.softcap:
+            attended = scoring.weights(grouped @ keys.mT * scoring.scale, added) @ values
+        else:
+            attended = nn.functional.scaled_dot_product_attention(grouped, keys, values, added, scale=scoring.scale)
+        return torch.as_tensor(attended).reshape(query.shape)
+
+    def _mask(self, query: Tensor, causal: bool, window: int | None) -> Tensor:
+        if (kind := (causal, window, query.device)) not in self.masks:
+            hidden = (self.behind < 0) | (self.behind >= (window or math.inf)) if causal else self.unread
+            mask = query.new_zeros(hidden.shape).masked_fill_(hidden.to(query.device), -math.inf)
+            self.masks[kind] = mask[:, None, None]
+        return self.masks[kind]
+
+
+def write(network: Any, drafts: Sequence[Draft], decoding: Decoding) -> Iterator[Draft]:
+    """Each draft as it is finished. The network must be packed."""
+    encoded, stops = network.config.is_encoder_decoder, set(network.generation_config.eos_token_id)
+    written = max(draft.limit + (0 if encoded else len(draft.prompt)) for draft in drafts)
+    slots = Slots(min(decoding.batch_size, len(drafts)), written, max(len(draft.prompt) for draft in drafts))
+    waiting, active = deque(drafts), list[Draft]()
+    while waiting or active:
+        # Prompts are read several at a time, so that they share what they start with.
+        if waiting and len(active) <= slots.count * 3 // 4:
+            extended = _admitted(waiting, slots.count - len(active))
+            logits = _read(network, slots, len(active), [draft.prompt for draft in extended])
+            active += extended
+        else:
+            extended, logits = active, Step(slots, active, network).run(network).logits[0]
+        odds = decoding.odds(logits.float()) if decoding.temperature else logits
+        for draft, [token] in zip(extended, decoding.choose(odds, [d.source for d in extended]).tolist(), strict=True):
+            draft.ids.append(token)
+        for slot in reversed(range(len(active))):
+            if (draft := active[slot]).ids[-1] in stops or len(draft.ids) == draft.limit:
+                if (last := active.pop()) is not draft:
+                    slots.move(len(active), slot)
+                    active[slot] = last
+                yield draft
+
+
+def _admitted(waiting: deque[Draft], free: int) -> list[Draft]:
+    drafts, tokens = list[Draft](), 0
+    while waiting and len(drafts) < free and tokens < READ_AT_ONCE:
+        drafts.append(waiting.popleft())
+        tokens += len(drafts[-1].prompt)
+    return drafts
+
+
+def _read(network: Any, slots: Slots, first: int, prompts: list[list[int]]) -> Tensor:
+    """The logits of each prompt's first new token."""
+    starts = [[network.generation_config.decoder_start_token_id]] * len(prompts)
+    rows, sources = (starts, prompts) if network.config.is_encoder_decoder else (prompts, [])
+    reading = Reading(slots, first, rows, sources, network.device)
+    last = [path[-1] for path in reading.rows.paths]
+    with network.get_output_embeddings().register_forward_pre_hook(lambda _, args: (args[0][:, last],)):
+        return torch.as_tensor(reading.run(network).logits[0])
