@@ -167,3 +167,25 @@ def test_a_long_cell_is_read_whole(read):
 def test_a_row_beyond_the_limits_is_refused(read, name, start, repeated, message):
     with pytest.raises(DataError, match=message):
         read(start + repeated * (LARGEST_ROW // len(repeated) + 9), name)
+
+
+@pytest.mark.parametrize("header", ["text,label", "Q,A"])
+def test_a_row_of_familiar_words_is_no_header(read, header):
+    rows = read((header + "\nmessage,answer" * 8 + "\nsummary,question\nquestion,question\n").encode(), "a.csv")
+    assert [",".join(row.cells) for row in rows] == [header] * 10
+
+
+def test_stray_quotes_in_a_tsv_never_join_rows_unsaid(read):
+    doubtful = 'A\t"open\nB\tok\nC\tscreen 5"\n'
+    [row] = read(f"input\toutput\n{doubtful}".encode(), "a.tsv")
+    assert "one row of lines 2 to 4" in row.origin.notices[0]
+    assert len(cells(read(f'input\toutput\n"So" it is\tyes\n{doubtful}'.encode(), "a.tsv"))) == 4
+
+
+def test_what_a_workbook_shows_otherwise_gives_a_notice(read):
+    def finish(sheet):
+        sheet["B2"].number_format = "# ?/?"
+        sheet.merge_cells("A2:A3")
+
+    merged, formatted = read(workbook([["input", "output"], ["a", 0.5], ["", "b"]], finish), "a.xlsx")[0].origin.notices
+    assert ("merged" in merged, "# ?/?" in formatted) == (True, True)

@@ -10,6 +10,7 @@ from tests.support.models import END_OF_TURN, EOS, tokenizer
 from tuneloop.config.params import Params
 from tuneloop.data.token_files import Examples
 from tuneloop.errors import DataError
+from tuneloop.runtime import Prompter, Spec
 
 PUBLIC = REPOSITORY.parent / "shared/data"
 
@@ -73,6 +74,10 @@ CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name
             "dpo",
             {"input": "a", "chosen": "b", "rejected": "c"},
         ),
+        ({"Questions": "a", "answers": ["b"]}, "sft", PLAIN),
+        ({"instruction": "a", "text": "Do a: b", "output": "b"}, "sft", {"instruction": "a", "output": "b"}),
+        ({"messages": str(said("a", "b")).replace("}, {", "}\n {")}, "sft", {"messages": said("a", "b")}),
+        ({"input": '{"role": "user"}', "output": "b"}, "sft", {"input": '{"role": "user"}', "output": "b"}),
         ({"tokens": ["in", "Lima"], "tags": ["O", "B-LOC"]}, "ner", {"input": "in Lima", "output": "Lima_LOC"}),
         ({"text": "a", "label": 1}, "pretrain", {"text": "a"}),
         ({"prompt": "a"}, "ppo", {"input": "a"}),
@@ -90,6 +95,17 @@ def test_the_line_that_an_ambiguity_shows_settles_it(lab):
     assert inspected(lab, rows, "--json", "-S", f"data.{line.replace(': ', '=', 1)}")["examples"] == [PLAIN]
     nested = inspected(lab, rows, "--json", "-S", "data.columns={input: question, output: meta.notes.1}")
     assert nested["examples"] == [{"input": "a", "output": "e"}]
+
+
+def test_no_column_that_may_matter_is_passed_over_unsaid(lab):
+    assert "input: text" in inspected(lab, [{"instruction": "Shorten.", "text": "a", "summary": "b"}], status=2)
+    assert "{input: text, output: label}" in inspected(lab, [{"text": "a", "label": "b"}])
+
+
+def test_an_unknown_token_that_also_ends_a_text_stays_text():
+    words = tokenizer()
+    words.unk_token = words.eos_token
+    assert EOS not in Prompter(Spec("sft", False, "plain", 64), words).tokenize("a </s> b")
 
 
 def test_a_file_is_counted_with_no_project_and_nothing_is_left_beside_it(lab, tmp_path):

@@ -73,7 +73,7 @@ def test_a_file_that_cannot_be_params_names_the_cause(tmp_path, content, message
         ("trian: {}", "Did you mean 'train'"),
         ("train: {micro_batch_size: 1}", "Did you mean 'launch.micro_batch_size'"),
         ("train: {steps: 0}", "train.steps: expected greater than 0"),
-        ("train: {steps: '5'}", "train.steps: expected a valid integer"),
+        ("train: {steps: '5'}", "train.steps: expected a number, not the text '5'. Remove its quotes"),
         ("train: {steps: true}", "train.steps: expected a valid integer"),
         ("train: {learning_rate: .nan}", "train.learning_rate"),
         ("train: {gradient_checkpointing: 'False'}", "expected true or false"),

@@ -1,6 +1,7 @@
 """What every command shares: results on stdout, all else on stderr, and short errors."""
 
 import gc
+import io
 import json
 import logging
 import os
@@ -45,6 +46,8 @@ class Commands(click.Group):
         # Most of a short command is importing, and an eighth of that is the collector looking for garbage in vain.
         gc.set_threshold(50_000)
         show_log()
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         ctx.obj = Console(file=sys.stdout, markup=False, highlight=False, emoji=False)
         try:
             # Whatever a library prints must not end up in the JSON.

@@ -31,6 +31,8 @@ def explain(error: ValidationError) -> Iterator[Problem]:
                 message = f"expected a section with keys ({', '.join(_fields(keys))}), not {value!r}."
             case "bool_type":
                 message = f"expected true or false, not {value!r}."
+            case "int_type" | "float_type" if isinstance(value, str) and re.fullmatch(r"[-+.\d_e]*\d", value):
+                message = f"expected a number, not the text {value!r}. Remove its quotes."
             case "value_error":
                 message = f"{finding['ctx']['error']}."
             case _:

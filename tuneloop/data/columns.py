@@ -80,6 +80,7 @@ def map_columns(
 
 def _candidates(role: str, usual: Names, free: Sequence[str], taken: Columns) -> list[str]:
     found = named(free, usual[role])
+    found = [column for column in found if not any(other.startswith(f"{column}.") for other in found)]
     if role == "instruction" and not found and "input" in usual and "input" not in taken:
         inputs = named(free, usual["input"])
         return named(inputs, QUESTIONS) if named(inputs, PASSAGES) else []

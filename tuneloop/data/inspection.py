@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from tuneloop.config.schema import DataParams, GateParams
 from tuneloop.console import counting
 from tuneloop.data.blocks import document_of
-from tuneloop.data.columns import TOKENIZED, Columns, named
+from tuneloop.data.columns import TOKENIZED, Columns, as_param, named
 from tuneloop.data.ledger import Ledger
 from tuneloop.data.names import DOCUMENTS, QUESTIONS, USUAL
 from tuneloop.data.raw import RawRow
@@ -62,9 +62,18 @@ def likely_recipe(present: Sequence[str], given: Mapping[str, str]) -> Recipe:
     return RECIPES[next((name for name, groups in SIGNS if all(named(names, group) for group in groups)), "sft")]
 
 
+def unlearnt(recipe: Recipe, survey: Survey) -> list[str]:
+    """A warning if a column may hold answers, and this recipe learns none."""
+    part = survey.report().parts[0]
+    if not part.unused or {"output", "chosen"} & set(recipe.roles):
+        return []
+    line = as_param({"input": list(part.columns.values())[-1], "output": part.unused[0]})
+    return [f"{recipe.name} does not learn the column {part.unused[0]!r}. For that, use the recipe sft with {line}."]
+
+
 def inspect(source: Source, data: DataParams, recipe: Recipe | None) -> Inspection:
     sightings = look(source, data.columns)
-    recipe = recipe or likely_recipe(sightings[0].columns, data.columns)
+    guessed, recipe = not recipe, recipe or likely_recipe(sightings[0].columns, data.columns)
     if unknown := [role for role in data.columns if role not in recipe.roles]:
         raise ParamsError(
             f"data.columns: {recipe.name} has no role {unknown[0]!r}. {suggest(unknown[0], recipe.roles)}"
@@ -82,6 +91,7 @@ def inspect(source: Source, data: DataParams, recipe: Recipe | None) -> Inspecti
     report = ledger.report("")
     excess = ledger.excess("train").partition("\n")[0]
     warnings = report.warnings() + [f"A run would stop. {excess}"] * bool(excess)
+    warnings += unlearnt(recipe, survey) if guessed else []
     # A corpus is judged by its blocks, which take a tokenizer to count.
     needed = 1 if recipe.reads_corpus else GateParams().min_examples
     if len(tested) < needed or not splits["train"]:

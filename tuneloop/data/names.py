@@ -6,7 +6,7 @@ from tuneloop.data.raw import plain_name
 
 Names = Mapping[str, tuple[str, ...]]
 
-QUESTIONS = ("question", "query", "prompt")
+QUESTIONS = ("question", "questions", "query", "prompt")
 PASSAGES = ("context", "input", "passage", "document", "article")
 """Beside one of these, a question is the instruction."""
 USUAL: Names = {
@@ -17,7 +17,7 @@ USUAL: Names = {
     "input": (*PASSAGES, *QUESTIONS, "dialogue", "dialog", "inputs", "input_text", "source_text", "source", "text"),
     "output": (
         *("output", "response", "completion", "answer", "reply", "target", "summary", "highlights"),
-        *("outputs", "targets", "output_text", "target_text", "answers.text"),
+        *("outputs", "targets", "output_text", "target_text", "answers", "answers.text"),
     ),
     "messages": ("messages", "conversations", "conversation"),
     "chosen": ("chosen", "chosen_response", "preferred"),

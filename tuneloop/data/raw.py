@@ -113,7 +113,7 @@ def plain_name(name: str) -> str:
 def too_large(place: str) -> DataError:
     return DataError(
         f"{place}: this row is longer than the limit of {LARGEST_ROW:,} characters. Split or remove it, or look for a "
-        "quote or bracket that is never closed."
+        "quote or bracket that is never closed. An object around all the rows counts as one: save them as JSON Lines."
     )
 
 

@@ -95,6 +95,8 @@ def parse_row(raw: RawRow, columns: Columns) -> Row:
     row = Row({**texts, "messages": turns} if turns else texts, [text for text in references if text.strip()])
     if not row.request.strip():
         raise UnusableRow("empty_input", _lacking(raw, columns, "messages", "instruction", "input"))
+    if any(turn["role"] == "assistant" and not turn["content"].strip() for turn in turns):
+        raise UnusableRow("empty_output", "one of its earlier answers is empty.")
     if not row.references:
         raise UnusableRow("empty_output", _lacking(raw, columns, "output"))
     return row

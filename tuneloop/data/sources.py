@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 F = TypeVar("F", Path, s3.S3Object)
 
 SAVED_DATASET, SAVED_SPLITS = "state.json", "dataset_dict.json"
-NOTE = re.compile(r"(?i)(^|/)(readme|licen[cs]e|notice|copying)(\.txt|\.md|\.rst)?$")
+NOTE = re.compile(r"(?i)(^|/)((readme|licen[cs]e|notice|copying)(\.txt|\.md|\.rst)?|dataset_infos?\.json)$")
 FILE_SUFFIXES = {*SUFFIXES, TEXT, ".zip", *COMPRESSIONS}
 
 

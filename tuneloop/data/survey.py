@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from tuneloop.console import counting
-from tuneloop.data.columns import CONTEXT, TOKENIZED, Columns, named
+from tuneloop.data.columns import CONTEXT, TOKENIZED, Columns, as_param, named
 from tuneloop.data.names import USUAL
 from tuneloop.data.raw import Origin, RawRow, plain_name
 from tuneloop.data.report import FileReport, PartReport, SourceReport
@@ -35,6 +35,8 @@ class Sighting:
     filled: set[str] = field(default_factory=set)
     spoken: set[str] = field(default_factory=set)
     """The plain names of the columns that hold anything, and of those that hold messages."""
+    apart: set[str] = field(default_factory=set)
+    """The columns that would be taken for the whole prompt again, but do not repeat the instruction."""
     origins: dict[str, Origin] = field(default_factory=dict)
     first_fault: str = ""
 
@@ -49,6 +51,9 @@ class Sighting:
             self.present |= {column: None for column in raw.cells if plain_name(column) not in earlier}
         if self.rows <= ROWS_LOOKED_INTO:
             self.paths |= dict.fromkeys(islice(_paths(raw.cells), MOST_COLUMNS))
+            instruction = str(raw.get("instruction") or "").strip()
+            texts = {column: str(raw.cells[column] or "") for column in named(list(raw.cells), ("text", "prompt"))}
+            self.apart |= {column for column, text in texts.items() if text.strip() and instruction not in text}
         nested = {path: raw.get(path) for path in given if path not in raw.cells and raw.has(path)}
         self.paths |= dict.fromkeys(path for path in nested if "." in path)
         for column, cell in (raw.cells | nested).items():
@@ -87,7 +92,7 @@ class Survey:
         self.source, self.sightings = source, sightings
         fitting = [all(named(seen.columns, [column]) for column in given.values()) for seen in sightings]
         self.columns = [
-            _used(mapper(seen.part.name, seen.columns, given if fits or not any(fitting) else {}), seen)
+            _mapped(seen, mapper, given if fits or not any(fitting) else {})
             for seen, fits in zip(sightings, fitting, strict=True)
         ]
 
@@ -117,8 +122,18 @@ def survey(source: Source, mapper: Mapper, given: Mapping[str, str]) -> Survey:
     return Survey(source, look(source, given), mapper, given)
 
 
-def _used(columns: Columns, seen: Sighting) -> Columns:
-    """A history that is empty in every row does not make a conversation."""
+def _mapped(seen: Sighting, mapper: Mapper, given: Mapping[str, str]) -> Columns:
+    try:
+        columns = mapper(seen.part.name, seen.columns, given)
+    except DataError as error:
+        if len(seen.origins) == 1:
+            raise
+        apart = " | ".join(islice(seen.origins, 2))
+        raise DataError(f"{error} If its files differ in their columns, name each on its own: {apart}.") from error
+    if not given and "instruction" in columns and (lost := sorted(seen.apart - set(columns.values()))):
+        choices = f"{as_param(columns | {'input': lost[0]})} or {as_param(columns)}"
+        raise DataError(f"{seen.part.name}: is {lost[0]!r} the input to the instruction? Choose under data: {choices}.")
+    # A history that is empty in every row does not make a conversation.
     return {role: name for role, name in columns.items() if role != "history" or plain_name(name) in seen.filled}
 
 

@@ -22,9 +22,9 @@ SPEAKERS = {
     "function_call": "call",
 }
 KEYS = {"role": "content", "from": "value"}
-# As JSON, or as Python prints them, which is how pandas writes them to a table.
+# As JSON, or as Python or NumPy prints them, which is how pandas writes them to a table.
 WRITTEN_TURNS = re.compile(
-    rf"""(?s)\s*\[?\s*\{{(?=\s*["'](role|content|from|value)["']).*["'](role|from)["']\s*:\s*["']({"|".join(SPEAKERS)})"""
+    rf"""(?s)\s*\[\s*\{{(?=\s*["'](role|content|from|value)["']).*["'](role|from)["']\s*:\s*["']({"|".join(SPEAKERS)})"""
 )
 TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(System|Human|User|Assistant):[ \n]?")
 
@@ -163,5 +163,5 @@ def _parsed(cell: Any) -> Any:
         return json.loads(cell) if cell.strip() else None
     except (ValueError, RecursionError) as error:
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            return ast.literal_eval(cell.strip())
+            return ast.literal_eval(cell.strip().replace("}\n {", "}, {"))
         raise ValueError(f"is text that is not a JSON list: {error}.") from error

@@ -10,7 +10,9 @@ class Literals:
     def __init__(self, tokenizer: Any, exempt: str | None = None) -> None:
         self.tokenizer = tokenizer
         added = {token.content: at for at, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self.ids: dict[str, int] = {name: at for name, at in added.items() if name not in (exempt, tokenizer.unk_token)}
+        # The unknown token stands for any text, unless it also has another role.
+        unknown = {tokenizer.unk_token} - {tokenizer.eos_token, tokenizer.bos_token, tokenizer.pad_token}
+        self.ids: dict[str, int] = {name: at for name, at in added.items() if name not in {exempt, *unknown}}
         self.pattern = re.compile("|".join(map(re.escape, sorted(self.ids, key=len, reverse=True))) or "(?!)")
 
     def occur_in(self, value: Any) -> bool:

@@ -92,7 +92,7 @@ def _pipelines(project: Project, choices: Choices) -> tuple[str, dict[str, Any]]
         if choices.data:
             pipeline["data"]["train"] = _data_source(project, choices.data, pipeline)
         if not choices.preset and pipeline["recipe"] in (None, *RECIPES):
-            propose(project, pipeline)
+            propose(project, pipeline, bool(choices.reward))
         _add_reward(project, pipeline, choices)
     return comment, pipelines
 

@@ -11,7 +11,7 @@ from tuneloop.config.params import data_params
 from tuneloop.config.schema import ModelParams, Pipeline
 from tuneloop.data import selection, sources
 from tuneloop.data.columns import TOKENIZED, as_param
-from tuneloop.data.inspection import likely_recipe
+from tuneloop.data.inspection import likely_recipe, unlearnt
 from tuneloop.data.survey import Survey, look
 from tuneloop.errors import DataError, TuneloopError
 from tuneloop.project import Project
@@ -26,7 +26,7 @@ LONGEST = 4096
 LIMITS = {"example": "max_length", "input": "max_length", "response": "max_target_length"}
 
 
-def propose(project: Project, pipeline: dict[str, Any]) -> None:
+def propose(project: Project, pipeline: dict[str, Any], rewarded: bool) -> None:
     """Fills in `pipeline`. With its recipe given, what cannot be found out is left at its default, with a warning."""
     data = data_params(pipeline["data"]["train"])
     remote = any(sources.is_remote(project, term.location) for term in selection.parse(project, "train", data.train))
@@ -40,9 +40,11 @@ def propose(project: Project, pipeline: dict[str, Any]) -> None:
             log.warning("The data could not be read, so nothing is proposed. %s", error)
             return
         base = _base(guest, pipeline["model"]["name"])
-        if not pipeline["recipe"]:
+        if guessed := not pipeline["recipe"]:
             name = likely_recipe(sightings[0].columns, {}).name
-            pipeline["recipe"] = "seq2seq" if name == "sft" and base and base.encoder_decoder else name
+            name = "sft" if name == "ppo" and not rewarded else name
+            is_unfit = base and base.encoder_decoder and RECIPES[name].encoder_decoder is False
+            pipeline["recipe"] = "seq2seq" if is_unfit else name
             log.info("These look like rows for the recipe %s. --recipe chooses another.", pipeline["recipe"])
         recipe = RECIPES[pipeline["recipe"]]
         try:
@@ -50,6 +52,8 @@ def propose(project: Project, pipeline: dict[str, Any]) -> None:
             if survey.columns[0] != TOKENIZED and all(columns == survey.columns[0] for columns in survey.columns):
                 pipeline["data"]["columns"] = survey.columns[0]
                 log.info("Found %s.", as_param(survey.columns[0]))
+            for text in unlearnt(recipe, survey) if guessed else ():
+                log.warning("%s", text)
             pipeline["data"] |= _limits(recipe, pipeline, survey, base) if base else {}
         except DataError as error:
             log.warning("Before the first run, settle this in params.yaml. %s", error)

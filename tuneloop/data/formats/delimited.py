@@ -17,6 +17,7 @@ from tuneloop.data.raw import LARGEST_ROW, RawRow, cut_off, too_large
 from tuneloop.errors import DataError
 
 SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
+UNQUOTED = "some quotes do not enclose a cell, and are read as text."
 DECLARED = re.compile(r'"?sep=(.)"?\n')
 """Excel's way to name the separator."""
 
@@ -90,6 +91,11 @@ def _lines(text: Text, dialect: Dialect) -> Iterator[Line]:
         except csv.Error as error:
             yield from _misquoted(held, error, text, dialect)
             continue
+        if held[1:] and (plain := _unquoted(held, dialect)):
+            if UNQUOTED in origin.notices:
+                yield from plain
+                continue
+            origin.notice(f"quotes make one row of lines {held[0][0]} to {held[-1][0]}, though each looks like a row.")
         if held[-1][1][-1] != "\n" and not line.is_blank:
             if len(line.cells) < dialect.width:
                 raise cut_off(origin.place(line.number), "its last row lacks cells, and has no end")
@@ -97,14 +103,19 @@ def _lines(text: Text, dialect: Dialect) -> Iterator[Line]:
         yield line
 
 
-def _misquoted(held: list[tuple[int, str]], error: csv.Error, text: Text, dialect: Dialect) -> list[Line]:
-    """Many writers of TSV quote nothing, so that a quote at the start of a cell is only text."""
-    place, unclosed = text.origin.place(held[0][0]), "end of data" in str(error)
+def _unquoted(held: list[tuple[int, str]], dialect: Dialect) -> list[Line]:
+    """Many writers of TSV quote nothing, so that a quote at the start of a cell is only text. Empty if it is not."""
     plain = [Line(number, line.removesuffix("\n").split("\t")) for number, line in held]
+    fits = dialect.separator == "\t" and all(len(line.cells) == dialect.width or line.is_blank for line in plain)
+    return plain if fits else []
+
+
+def _misquoted(held: list[tuple[int, str]], error: csv.Error, text: Text, dialect: Dialect) -> list[Line]:
+    place, unclosed = text.origin.place(held[0][0]), "end of data" in str(error)
     if unclosed and held[-1][1][-1] != "\n":
         raise cut_off(place, "it ends inside the quotes that this row opens")
-    if dialect.separator == "\t" and all(len(line.cells) == dialect.width or line.is_blank for line in plain):
-        text.origin.notice("some quotes do not enclose a cell, and are read as text.")
+    if plain := _unquoted(held, dialect):
+        text.origin.notice(UNQUOTED)
         return plain
     mend = "A cell that starts with a quote must end with one, and each quote inside it must be doubled."
     if unclosed or len(held) > 1:

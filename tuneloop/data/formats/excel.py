@@ -13,12 +13,13 @@ from typing import IO, Any
 from tuneloop.data.formats import tables
 from tuneloop.data.formats.opening import Opened
 from tuneloop.data.formats.tables import Line
-from tuneloop.data.raw import RawRow, Unreadable
+from tuneloop.data.raw import Origin, RawRow, Unreadable
 from tuneloop.errors import DataError, suggest
 
 ZIP, COMPOUND_FILE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 LARGEST_WORKBOOK = 2**30
 """Bytes, unpacked. All of its texts are held in memory."""
+MERGED = re.compile(rb'mergeCell ref="[A-Z]+(\d+):[A-Z]+(\d+)"')
 NUMBER_FORMAT = re.compile(
     r"(?P<before>[$€£¥]?)(?P<groups>#,##)?(?P<whole>0+)(\.(?P<decimals>0+))?(?P<after> ?[%$€£¥]?)"
 )
@@ -35,9 +36,13 @@ def read(content: Opened) -> Iterator[RawRow]:
     try:
         with content.seekable() as stream:
             _require_workbook(stream, name)
+            if _merges_rows(stream):
+                content.origin.notice("a cell that is merged over several rows is read in the first of them alone.")
             title = _sheet(book := _load(stream, values=False), content)
             content.origin.format = f"Excel, sheet {title!r}"
-            yield from tables.rows_of(_lines(book[title], stream), content.origin, content.reading, counted=False)
+            yield from tables.rows_of(
+                _lines(book[title], stream, content.origin), content.origin, content.reading, counted=False
+            )
     except (zipfile.BadZipFile, zlib.error, SyntaxError, KeyError, ValueError) as error:
         raise DataError(f"{name}: not a whole Excel workbook: {error}. Fetch or save it again.") from error
 
@@ -48,6 +53,12 @@ def _require_workbook(stream: IO[bytes], name: str) -> None:
         raise DataError(f"{name} is a zip archive, and no Excel workbook. Unpack it, or save it as .xlsx or .csv.")
     if sum(part.file_size for part in parts) > LARGEST_WORKBOOK:
         raise DataError(f"{name} unpacks to more than the limit of {LARGEST_WORKBOOK >> 30} GiB. Save it as CSV.")
+
+
+def _merges_rows(stream: IO[bytes]) -> bool:
+    archive = zipfile.ZipFile(stream)
+    sheets = (archive.read(name) for name in archive.namelist() if name.startswith("xl/worksheets/"))
+    return any(first != last for sheet in sheets for first, last in MERGED.findall(sheet))
 
 
 def _load(stream: IO[bytes], values: bool) -> Any:
@@ -67,7 +78,7 @@ def _sheet(book: Any, content: Opened) -> str:
         return wanted
     known: dict[str, int] = {}
     for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
-        filled = (line for line in _lines(sheet, None) if not line.is_blank)
+        filled = (line for line in _lines(sheet, None, Origin(name)) if not line.is_blank)
         if first := list(islice(filled, tables.ROWS_TO_THE_HEADER)):
             known[sheet.title] = tables.find_header(first, content.reading)[1]
     best = [title for title, count in known.items() if count == max(known.values())] or titles[:1]
@@ -81,14 +92,14 @@ def _sheet(book: Any, content: Opened) -> str:
     return str(best[0])
 
 
-def _lines(sheet: Any, stream: IO[bytes] | None) -> Iterator[Line]:
+def _lines(sheet: Any, stream: IO[bytes] | None, origin: Origin) -> Iterator[Line]:
     """The results of formulas take a second reading, from `stream`, which starts at the first formula."""
     results = None
     for number, row in enumerate(_rows(sheet), 1):
         if stream and not results and any(cell.data_type == "f" for cell in row):
             results = islice(_rows(_load(stream, values=True)[sheet.title]), number - 1, None)
         pairs = zip(row, next(results) if results else row, strict=True)
-        yield Line(number, [_shown(result, is_formula=cell.data_type == "f") for cell, result in pairs])
+        yield Line(number, [_shown(result, cell.data_type == "f", origin) for cell, result in pairs])
 
 
 def _rows(sheet: Any) -> Iterator[Any]:
@@ -97,7 +108,7 @@ def _rows(sheet: Any) -> Iterator[Any]:
     yield from sheet.iter_rows()
 
 
-def _shown(cell: Any, is_formula: bool) -> str | Unreadable:
+def _shown(cell: Any, is_formula: bool, origin: Origin) -> str | Unreadable:
     from openpyxl.utils.escape import unescape
 
     value = cell.value
@@ -107,17 +118,24 @@ def _shown(cell: Any, is_formula: bool) -> str | Unreadable:
         return Unreadable("holds a formula whose result was never saved")
     if isinstance(value, bool):
         return str(value).upper()
+    form = None if value is None or isinstance(value, str) else _plain_format(cell.number_format)
+    if not (form or value is None or isinstance(value, str) or cell.number_format in ("General", "@", "yyyy-mm-dd")):
+        origin.notice(f"cells in the format {cell.number_format} are read as their bare values. Store them as text.")
     if isinstance(value, int | float):
-        return _number(value, cell.number_format)
+        return _number(value, form)
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
     return "" if value is None else str(unescape(str(value)))
 
 
-def _number(value: float, number_format: str) -> str:
+def _plain_format(number_format: str) -> re.Match[str] | None:
+    return NUMBER_FORMAT.fullmatch(re.sub(r'["\\]|_.', "", number_format.partition(";")[0]))
+
+
+def _number(value: float, form: re.Match[str] | None) -> str:
     """With the zeros, groups and sign of a plain format. Excel keeps 15 digits."""
     general = f"{value:.15g}" if isinstance(value, float) else str(value)
-    if not (form := NUMBER_FORMAT.fullmatch(re.sub(r'["\\]|_.', "", number_format.partition(";")[0]))):
+    if not form:
         return general
     places = len(form["decimals"] or "")
     width = len(form["whole"]) + places + bool(places)

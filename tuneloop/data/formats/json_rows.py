@@ -161,6 +161,8 @@ def _require_shallow(value: Any, written: str, place: str) -> None:
 
 def _rows_inside(document: dict[str, Any], origin: Origin) -> list[Any]:
     """Of a file that is one object: a list of rows under one key, or whole columns as pandas and `datasets` write."""
+    if document.keys() >= {"columns", "data"} and all(isinstance(row, list) for row in document["data"] or ()):
+        raise DataError(f"{origin.name} holds its columns apart from its rows. Write it with orient='records'.")
     lists = {key: cell for key, cell in document.items() if isinstance(cell, list) and cell}
     tables = {key: cell for key, cell in lists.items() if isinstance(cell[0], dict) and not is_turn(cell[0])}
     if len(tables) == 1:

@@ -10,7 +10,7 @@ from tuneloop.data.names import KNOWN
 from tuneloop.data.raw import Origin, RawRow, Reading, plain_name
 from tuneloop.errors import DataError
 
-ROWS_TO_THE_HEADER = 30
+ROWS_TO_THE_HEADER, TITLE_ROWS = 30, 5
 RULE = re.compile(r"\s*(:?[-=]{3,}:?)?\s*")
 SURE = 2
 """So many known names in one row are no accident."""
@@ -35,11 +35,15 @@ class Line(NamedTuple):
 def find_header(lines: Sequence[Line], reading: Reading) -> tuple[int, int]:
     """Its index, and how many known names speak for it, up to `SURE`. A title has none, and usually one cell."""
     known = KNOWN | set(map(plain_name, reading.columns))
-    hits = [min(SURE, sum(len(name) < 200 and plain_name(name) in known for name in line.names)) for line in lines]
-    wide = [sum(map(bool, line.names)) > 1 for line in lines]
-    if 2 * sum(wide) >= len(lines):
-        return max(range(len(lines)), key=lambda at: (wide[at] and hits[at], wide[at], -at)), max(hits)
-    return hits.index(max(hits)), max(hits)
+    hits = [min(SURE, len(known & {plain_name(name[:200]) for name in line.names})) for line in lines]
+    widths = [sum(map(bool, line.names)) for line in lines]
+    if 2 * len(wide := [at for at, width in enumerate(widths) if width > 1]) < len(lines):
+        return hits.index(max(hits)), max(hits)
+    # Cells too may say "question" or "answer", so the first row of several stays the header without good cause.
+    first = wide[0]
+    rivals = (at for at in wide if widths[at] > widths[first] or (hits[at] == SURE and at <= first + TITLE_ROWS))
+    header = max([first, *rivals], key=lambda at: (hits[at], -at))
+    return header, hits[header]
 
 
 def rows_of(lines: Iterator[Line], origin: Origin, reading: Reading, counted: bool) -> Iterator[RawRow]:
