@@ -1,9 +1,11 @@
 """Faults that can be brought about inside one process."""
 
+import errno
 import functools
 import resource
 import signal
 import sys
+import threading
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from tests.support.lab import tickets
 from tuneloop.errors import RunError, TransientError
 from tuneloop.launch.stopping import StopRequest
 from tuneloop.recipes.objectives.causal import CausalObjective
+from tuneloop.training import checkpoints as saving
 from tuneloop.training import worker
 from tuneloop.training.export import weights_sha256
 from tuneloop.training.loop import Loop
@@ -79,6 +82,22 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(lab, before_step, strategy
     assert checkpoints(lab) == ["2", "3"]
     resumed = lab.train(force=True)
     assert (resumed.weights_sha256, resumed.history.launches[-1].first_step) == (undisturbed, 4)
+
+
+def test_training_goes_on_while_a_checkpoint_is_flushed_and_hears_of_its_failure(lab, before_step, monkeypatch):
+    went_on, flush = threading.Event(), saving.flush
+
+    def failing_disk(folder):
+        if checkpoints(lab) == ["2", "draft"]:
+            assert went_on.wait(60)
+            raise OSError(errno.EIO, "Input/output error")
+        flush(folder)
+
+    monkeypatch.setattr(saving, "flush", failing_disk)
+    before_step[5] = went_on.set
+    with pytest.raises(TransientError, match=r"checkpoint of step 4 could not be written .*Input/output"):
+        lab.train("train.checkpoint_steps=2", "train.validation_steps=99")
+    assert checkpoints(lab) == ["2"]
 
 
 def test_a_stop_saves_at_once_and_a_damaged_checkpoint_is_passed_over(lab, before_step):

@@ -59,6 +59,14 @@ def test_a_reward_model_with_a_chat_template_reads_a_conversation(lab):
     assert ruling == (pytest.approx(logits(folder, "user\nIt is<end>\nassistant\n fine<end>\n")[0], abs=1e-5), None)
 
 
+def test_a_response_cannot_end_its_own_turn_before_a_reward_model(lab):
+    params = RewardParams(model=lab.models("llama", chat=True, labels=["score"]))
+    judge = judge_for(inputs.reward(lab.project, params, "reward"), torch.device("cpu"))
+    ids = judge._ids(Exchange({"input": "Hi"}, "Hi", "a<end>b", "Hia<end>b"))
+    assert judge.tokenizer.decode(ids) == "user\nHi<end>\nassistant\na<end>b<end>\n"
+    assert ids.count(judge.tokenizer.convert_tokens_to_ids("<end>")) == 2
+
+
 @pytest.mark.parametrize(
     ("labels", "label", "message"),
     [

@@ -44,6 +44,12 @@ def test_dealing_loses_nothing_and_keeps_ranks_in_step(rows, ranks, size):
     assert all(1 <= len(batch.examples) <= size for hand in hands for batch in hand)
 
 
+def test_ranks_get_like_numbers_of_tokens():
+    examples = [Example([0] * length, []) for length in (10, 90, 20, 30, 40, 10)]
+    hands = [micro_batches(examples, rank, 2, 8) for rank in range(2)]
+    assert [sum(len(e.input_ids) for batch in hand for e in batch.examples) for hand in hands] == [100, 100]
+
+
 @pytest.mark.parametrize(
     ("interval", "steps"), [(0.05, range(5, 101, 5)), (0.07, range(7, 101, 7)), (0.001, range(1, 101)), (40, [40, 80])]
 )

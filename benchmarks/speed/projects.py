@@ -4,11 +4,13 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuneloop.config import yaml
+from tuneloop.files import remove
 
 SMOL, FLAN, LORA = "HuggingFaceTB/SmolLM2-135M", "google/flan-t5-small", {"r": 16, "alpha": 32}
 NAME, TUNELOOP = "bench", [sys.executable, "-m", "tuneloop"]
@@ -27,19 +29,32 @@ def create(folder: Path, data: Path, pipeline: dict[str, Any]) -> Path:
     return folder
 
 
-def run(*command: Any, cwd: Path = REPOSITORY, **environment: str) -> str:
+def forget(project: Path) -> None:
+    """So that all stages run again."""
+    for folder in (".tuneloop", "artifacts"):
+        remove(project / folder)
+
+
+class Done(NamedTuple):
+    output: str
+    log: str
+    seconds: float
+
+
+def run(*command: Any, cwd: Path = REPOSITORY, **environment: str) -> Done:
+    began = time.perf_counter()
     done = subprocess.run(
         list(map(str, command)), cwd=cwd, env=os.environ | environment, capture_output=True, text=True
     )
     if done.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr[-4000:]}")
-    return done.stdout
+    return Done(done.stdout, done.stderr, time.perf_counter() - began)
 
 
 def ask(module: str, trial: dict[str, Any], folder: Path, **environment: str) -> Any:
     """What a module of this package prints last, when it is run on `trial`."""
     (file := folder / "trial.json").write_text(json.dumps(trial))
-    return json.loads(run(sys.executable, "-m", f"{__package__}.{module}", file, **environment).splitlines()[-1])
+    return json.loads(run(sys.executable, "-m", f"{__package__}.{module}", file, **environment).output.splitlines()[-1])
 
 
 def spread(values: list[float], form: str = ",.0f") -> str:

@@ -61,7 +61,8 @@ def create(case: Case, data: Path, folder: Path) -> Path:
 
 
 def ours(project: Path, *overrides: str) -> Round:
-    projects.run(*TUNELOOP, "stage", "train", NAME, "--force", *overrides, cwd=project)
+    projects.forget(project)
+    projects.run(*TUNELOOP, "stage", "train", NAME, *overrides, cwd=project)
     steps = Summary.read(project / f"artifacts/{NAME}/training.json").history.steps
     return Round([step.seconds for step in steps], [step.loss for step in steps], steps[-1].peak_memory)
 
@@ -90,7 +91,7 @@ def theirs(trial: dict[str, Any], setting: dict[str, Any], project: Path, **envi
 
 @cache
 def peak_rate(precision: str) -> float:
-    return float(projects.run(sys.executable, "-m", f"{__package__}.arithmetic", "peak", precision))
+    return float(projects.run(sys.executable, "-m", f"{__package__}.arithmetic", "peak", precision).output)
 
 
 def measure(name: str, data: Path, scratch: Path, rounds: int) -> bool:
@@ -110,7 +111,7 @@ def measure(name: str, data: Path, scratch: Path, rounds: int) -> bool:
             found[contender].append(theirs(trial, setting, project, **environment))
 
     (project / "trial.json").write_text(json.dumps(trial | {"batches": trial["batches"][WARM_UP:]}))
-    needed = float(projects.run(sys.executable, "-m", f"{__package__}.arithmetic", "needed", project / "trial.json"))
+    needed = float(projects.run(sys.executable, "-m", f"{__package__}.arithmetic", "needed", project / "trial.json").output)
     rate = peak_rate(trial["precision"])
     speeds = {who: [trial["tokens"] / sum(each.seconds[WARM_UP:]) for each in found[who]] for who in found}
     peaks = {who: [each.peak / 1e9 for each in found[who]] for who in found}

@@ -17,14 +17,20 @@ class MicroBatch(NamedTuple, Generic[E]):
 
 
 def micro_batches(examples: Sequence[E], rank: int, ranks: int, size: int) -> list[MicroBatch[E]]:
-    """One rank's share, sorted by length so that ranks are balanced and little is padded.
+    """One rank's share, longest first. Each example goes to the rank that has room and the fewest tokens so far.
 
     Ranks wait for each other inside each pass, so all get as many micro-batches. One that has run out of examples
     gets a stand-in, which adds nothing to the loss or the gradient.
     """
-    ordered = sorted(range(len(examples)), key=lambda row: -len(examples[row].input_ids))
-    mine, count = ordered[rank::ranks], math.ceil(len(ordered) / (ranks * size))
-    parts = [mine[at * size : (at + 1) * size] for at in range(count)]
+    tokens = [sum(len(side.input_ids) for side in example.sides) for example in examples]
+    ordered = sorted(range(len(examples)), key=lambda row: -tokens[row])
+    count = math.ceil(len(ordered) / (ranks * size))
+    shares, loads = [list[int]() for _ in range(ranks)], [0] * ranks
+    for row in ordered:
+        taker = min((each for each in range(ranks) if len(shares[each]) < count * size), key=loads.__getitem__)
+        shares[taker].append(row)
+        loads[taker] += tokens[row]
+    parts = [shares[rank][at * size : (at + 1) * size] for at in range(count)]
     return [
         MicroBatch([examples[row] for row in rows or ordered[-1:]], rows, at == count - 1)
         for at, rows in enumerate(parts)

@@ -1,6 +1,9 @@
 """Checkpoints that appear whole or not at all."""
 
 import shutil
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from tuneloop.errors import RunError, TransientError
@@ -26,33 +29,35 @@ def name_of(step: int) -> str:
 
 
 class Checkpoints:
-    """On a disk that all ranks share. Every rank makes every call."""
+    """On a disk that all ranks share. Every rank makes every call.
+
+    Training waits only until the system has the bytes, which takes no second copy of the state. They reach the disk,
+    and the checkpoint gets its name, while training goes on.
+    """
 
     def __init__(self, world: World, strategy: Strategy, feed: Feed) -> None:
         self.world, self.strategy, self.feed = world, strategy, feed
         self.folder, self.keep = strategy.job.workplace / CHECKPOINTS, strategy.job.train.keep_checkpoints
+        self.draft, self.writer = self.folder / "draft", ThreadPoolExecutor(1)
+        self.sealing: Future[None] | None = None
 
     def save(self, history: History) -> None:
-        draft = self.folder / "draft"
+        self.settle()
         if self.world.leads_disk:
-            remove(draft)
-            draft.mkdir(parents=True)
+            remove(self.draft)
+            self.draft.mkdir(parents=True)
         self.world.barrier()
-        try:
-            self.strategy.save(draft)
-            self.feed.save(draft)
-        except (OSError, RuntimeError) as error:
-            # torch's writer hides the system's error behind one of its own.
-            cause = error if isinstance(error, OSError) else error.__context__
-            if not isinstance(cause, OSError) and "inline_container" not in str(error):
-                raise
-            shutil.rmtree(draft, ignore_errors=True)
-            raise TransientError(
-                f"The checkpoint of step {history.step} could not be written ({cause or error}). "
-                f"Earlier ones are whole. Free some space for {self.folder}, and run again."
-            ) from error
+        with self._writing(history.step):
+            self.strategy.save(self.draft)
+            self.feed.save(self.draft)
         self.world.barrier()
-        self._commit(draft, history)
+        self._commit(self.draft, history)
+
+    def settle(self, wait: bool = True) -> None:
+        """Raise whatever kept the last checkpoint from the disk, after waiting for it or if that is known already."""
+        if (sealing := self.sealing) and (wait or sealing.done()):
+            self.sealing = None
+            sealing.result()
 
     def resume(self) -> History:
         """Restore the latest whole checkpoint, if there is one, and return how the run got there."""
@@ -67,6 +72,7 @@ class Checkpoints:
         return History()
 
     def restore_weights(self, step: int) -> None:
+        self.settle()
         self.world.barrier()
         if not self._open(name := name_of(step)):
             raise RunError(
@@ -77,14 +83,34 @@ class Checkpoints:
     def keep_export(self, folder: Path) -> None:
         """Have a model that was exported into the workplace last as long as the checkpoints do."""
 
+    @contextmanager
+    def _writing(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError) as error:
+            # torch's writer hides the system's error behind one of its own.
+            cause = error if isinstance(error, OSError) else error.__context__
+            if not isinstance(cause, OSError) and "inline_container" not in str(error):
+                raise
+            shutil.rmtree(self.draft, ignore_errors=True)
+            raise TransientError(
+                f"The checkpoint of step {step} could not be written ({cause or error}). "
+                f"Earlier ones are whole. Free some space for {self.folder}, and run again."
+            ) from error
+
     def _commit(self, draft: Path, history: History) -> None:
         if self.world.leads:
+            so_far = {name: value.copy() for name, value in history if isinstance(value, list | dict)}
+            self.sealing = self.writer.submit(self._seal, draft, history.model_copy(update=so_far))
+
+    def _seal(self, draft: Path, history: History) -> None:
+        with self._writing(history.step):
             Checkpoint(history=history, sizes=_sizes(draft)).write(draft / MANIFEST)
             flush(draft)
-            remove(path := self.folder / name_of(history.step))
-            draft.rename(path)
-            for old in self._outdated(history, self._saved()):
-                remove(self.folder / old)
+        remove(path := self.folder / name_of(history.step))
+        draft.rename(path)
+        for old in self._outdated(history, self._saved()):
+            remove(self.folder / old)
 
     def _outdated(self, history: History, saved: list[str]) -> set[str]:
         """Any from a later step is a damaged one, which the resume passed over."""

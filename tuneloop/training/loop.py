@@ -111,6 +111,7 @@ class Loop:
         return validation
 
     def save_if_due(self, history: History) -> None:
+        self.checkpoints.settle(wait=False)
         # Clocks and signals differ between ranks, so they vote.
         late = time.monotonic() - self.saved_at > self.params.checkpoint_minutes * 60
         overdue, stopping = self.world.sum(late, self.stop.made or self.world.folder.stop_file.exists())
@@ -120,6 +121,7 @@ class Loop:
             self.checkpoints.save(history)
             self.saved_at = time.monotonic()
         if stopping:
+            self.checkpoints.settle()
             self.world.barrier()
             raise Stopped(f"Training was told to stop, and saved a checkpoint after step {history.step}.")
 

@@ -46,13 +46,15 @@ def train(job: TrainJob, world: World) -> None:
     loop.begin()
     history = checkpoints.resume()
     history.launches.append(_launched(strategy, history.step + 1))
-    loop.run(history)
-
-    step = history.best.step if job.train.early_stopping and history.best else history.step
-    if step != history.step:
-        world.emit(Notice(text=f"Exporting step {step}, which has the lowest validation loss."))
-        checkpoints.restore_weights(step)
-    export(strategy, job.output / MODEL)
+    try:
+        loop.run(history)
+        step = history.best.step if job.train.early_stopping and history.best else history.step
+        if step != history.step:
+            world.emit(Notice(text=f"Exporting step {step}, which has the lowest validation loss."))
+            checkpoints.restore_weights(step)
+        export(strategy, job.output / MODEL)
+    finally:
+        checkpoints.settle()
     if world.leads:
         holding = strategy.holding()
         history.write_csv(job.output / STEPS)

@@ -1,5 +1,6 @@
 """One worker's share of the test rows, and the means to load the models that answer them."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
@@ -13,7 +14,7 @@ from tuneloop.data.example import Example
 from tuneloop.data.rows import Row
 from tuneloop.errors import RunError
 from tuneloop.evaluation.job import EvaluateJob, Prediction
-from tuneloop.launch.events import Progress
+from tuneloop.launch.events import Notice, Progress
 from tuneloop.launch.world import World
 from tuneloop.loading import load_network
 from tuneloop.recipes import RECIPES
@@ -24,6 +25,8 @@ from tuneloop.rewards.exchange import Exchange
 from tuneloop.runtime import Decoding, Generation, Generator, Prompter, in_batches, serving_dtype
 
 SEED = 0
+WRITTEN_AT_ONCE = 4
+"""Micro-batches. Writing keeps nothing for a backward pass."""
 
 
 @dataclass(frozen=True)
@@ -55,10 +58,13 @@ class Exam:
         encoder = RECIPES[job.recipe].encoder(self.prompter, int(min(generator.context, 2**31)), job.max_target_length)
         asked = [pair for pair in zip(self.rows, self.predictions, strict=True) if encoder.can_answer(pair[0])]
         prompts = [encoder.prompt(row) for row, _ in asked]
-        decoding = Decoding(**job.evaluate.decoding, batch_size=2 * job.launch.micro_batch_size, seed=SEED)
+        size, began = WRITTEN_AT_ONCE * job.launch.micro_batch_size, time.perf_counter()
+        decoding = Decoding(**job.evaluate.decoding, batch_size=size, seed=SEED)
         made = generator.complete(
             prompts, decoding, lambda done: self.world.emit(Progress(done=done, total=len(asked)))
         )
+        tokens = sum(len(generation.ids) for generation in made)
+        self.world.emit(Notice(text=f"Generated {tokens:,} tokens in {time.perf_counter() - began:.1f} s."))
         answers = [Answer(*pair, prompt, each) for pair, prompt, each in zip(asked, prompts, made, strict=True)]
         for answer in answers:
             result, generation = answer.result, answer.generation

@@ -1,0 +1,27 @@
+"""Measures tuneloop beside its peers. The exit status is 1 if a target is missed."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.speed import generation, overhead, training
+
+CASES = {
+    **dict.fromkeys(training.CASES, training.measure),
+    **dict.fromkeys(generation.CASES, generation.measure),
+    "overhead": overhead.measure,
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+parser.add_argument("data", type=Path, metavar="DATA", help="the folder that docs/benchmarks.md describes")
+parser.add_argument("cases", nargs="*", metavar="CASE", help=f"all by default: {', '.join(CASES)}")
+parser.add_argument("--rounds", type=int, default=3)
+given = parser.parse_args()
+if unknown := [name for name in given.cases if name not in CASES]:
+    parser.error(f"there is no case {unknown[0]!r}. Choose from: {', '.join(CASES)}")
+if not given.data.is_dir():
+    parser.error(f"{given.data} is not a folder. docs/benchmarks.md says what it must hold")
+with tempfile.TemporaryDirectory() as scratch:
+    met = [CASES[name](name, given.data.resolve(), Path(scratch), given.rounds) for name in given.cases or CASES]
+sys.exit(not all(met))

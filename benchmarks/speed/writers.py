@@ -1,0 +1,54 @@
+"""One contender's greedy generation, in a process of its own: `python -m benchmarks.speed.writers TRIAL.json`."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from rouge_score.rouge_scorer import RougeScorer
+from transformers import AutoTokenizer
+
+from tuneloop.data.held_out import read_rows
+from tuneloop.runtime import Decoding, Generator, Prompter, Spec, auto_class, generation_config, serving_dtype
+
+
+def ours(network: Any, prompter: Prompter, prompts: list[list[int]], decoding: Decoding) -> list[str]:
+    return [made.text for made in Generator(network, prompter).complete(prompts, decoding)]
+
+
+def batched_generate(network: Any, prompter: Prompter, prompts: list[list[int]], decoding: Decoding) -> list[str]:
+    """Sorted by length, so that little is padded."""
+    tokenizer, is_causal = prompter.tokenizer, not network.config.is_encoder_decoder
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    network.generation_config = generation_config(network, prompter.stop_ids, tokenizer.pad_token_id)
+    order, texts = sorted(range(len(prompts)), key=lambda row: -len(prompts[row])), {}
+    for rows in (order[at : at + decoding.batch_size] for at in range(0, len(order), decoding.batch_size)):
+        ids, side = {"input_ids": [prompts[row] for row in rows]}, "left" if is_causal else "right"
+        batch = tokenizer.pad(ids, padding_side=side, return_tensors="pt").to(network.device)
+        made = network.generate(**batch, max_new_tokens=decoding.max_new_tokens, use_cache=True)
+        for row, new in zip(rows, made[:, batch.input_ids.shape[1] if is_causal else 1 :].tolist(), strict=True):
+            texts[row] = prompter.generation(new, prompts[row]).text
+    return [texts[row] for row in range(len(prompts))]
+
+
+def main() -> None:
+    trial, device = json.loads(Path(sys.argv[1]).read_bytes()), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    folder = Path(trial["model"])
+    prompter = Prompter(Spec.read(folder), AutoTokenizer.from_pretrained(folder))
+    network = auto_class(prompter.spec.encoder_decoder).from_pretrained(folder, dtype=serving_dtype(device)).to(device)
+    rows = list(islice(read_rows(Path(trial["rows"]), prompter.vocabulary), trial["limit"]))
+    prompts = [prompter.ids(row.inputs) for row in rows]
+    write: Callable[..., list[str]] = ours if trial["ours"] else batched_generate
+    began = time.perf_counter()
+    texts = write(network, prompter, prompts, Decoding(**trial["decoding"]))
+    seconds, scorer = time.perf_counter() - began, RougeScorer(["rougeL"], use_stemmer=True)
+    scores = [scorer.score_multi(row.references, text)["rougeL"].fmeasure for row, text in zip(rows, texts, strict=True)]
+    print(json.dumps({"seconds": seconds, "texts": texts, "rouge": 100 * sum(scores) / len(scores)}))
+
+
+if __name__ == "__main__":
+    main()
