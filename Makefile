@@ -7,7 +7,7 @@ INSTALL = .venv/bin/python -m pip install --quiet $(PIP_OPTIONS) --disable-pip-v
 PROCESS_TESTS = tests/test_kills.py tests/test_launchers.py tests/test_containers.py tests/test_stack.py \
 	tests/test_project.py::test_two_first_runs_at_once_from_a_git_install
 
-.PHONY: run test lint lock engines
+.PHONY: run test bench lint lock engines
 
 run: .venv/.installed
 	.venv/bin/dvc repro --quiet sample-data
@@ -15,6 +15,11 @@ run: .venv/.installed
 
 test: .venv/.installed-dev $(if $(shell command -v micromamba),.venv/bin/minio)
 	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(if $(ALL),,$(PROCESS_TESTS:%=--deselect %))
+
+# The peers lie beside the environment, so that they are neither locked nor importable by tuneloop's tests.
+bench: .venv/.installed .venv/peers/trl
+	$(if $(DATA),,$(error Name the folder that docs/benchmarks.md describes: make bench DATA=FOLDER))
+	PYTHONPATH=$(CURDIR)/.venv/peers .venv/bin/python -m benchmarks.speed '$(DATA)' $(CASES)
 
 lint: .venv/.installed-dev
 	.venv/bin/ruff check .
@@ -41,6 +46,10 @@ lock: .venv/.installed-dev
 .venv/.installed-dev: pyproject.toml requirements.lock | .venv/bin/python
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/.installed
+
+# tuneloop has installed all that it needs.
+.venv/peers/trl: | .venv/bin/python
+	$(INSTALL) --no-deps --target .venv/peers trl==1.20.0
 
 # The tests' S3 store, and the validator of the Compose file.
 .venv/bin/minio: | .venv/bin/python

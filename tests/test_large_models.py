@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import mlflow.pyfunc
 import peft
@@ -10,7 +11,9 @@ import pytest
 import torch
 from click.testing import CliRunner
 
+from tests.support.lab import shell
 from tests.support.models import network, tokenizer
+from tests.support.outside import no_calls_out
 from tuneloop import needs
 from tuneloop.cli import main
 from tuneloop.errors import ParamsError
@@ -64,6 +67,11 @@ def test_qlora_learns_and_is_merged_into_the_unquantised_base(lab, kind, bits, p
     torch.testing.assert_close(
         type(expected).from_pretrained(lab.artifacts / "model").state_dict(), expected.state_dict()
     )
+
+
+def test_importing_the_quantiser_fetches_nothing(tmp_path):
+    with no_calls_out() as environment:
+        shell(sys.executable, "-c", "import tuneloop.training.quantization", cwd=tmp_path, env=environment)
 
 
 def test_quantising_needs_lora(lab):

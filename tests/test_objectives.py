@@ -101,6 +101,20 @@ def test_nothing_is_computed_for_padding_or_twice():
     assert seen == [22 + 17 + 4 + 17 + 2 + 13]
 
 
+def test_of_a_gated_layers_four_wide_tensors_two_are_kept():
+    (_, objective), kept = pair("llama", lora=True), {}
+    config = objective.model.config
+
+    def keep(tensor):
+        if tensor.shape[-2:] == (75, config.intermediate_size):
+            kept[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        objective.losses(examples(False))
+    assert len(kept) == 2 * config.num_hidden_layers
+
+
 def test_a_plain_path_is_announced():
     padded, whole = CausalObjective(network("opt")).notes
     assert ("opt, so batches are padded" in padded, "all its logits" in whole) == (True, True)

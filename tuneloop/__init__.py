@@ -13,6 +13,8 @@ NO_TELEMETRY = {
     "DVC_NO_ANALYTICS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    # On a CPU with bf16, importing bitsandbytes would fetch a compiled kernel from the Hub, which tuneloop never calls.
+    "LOCAL_KERNELS": f"kernels-community/quantization-bitsandbytes={os.devnull}",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",

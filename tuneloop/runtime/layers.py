@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .dropping import dropout
 
 RMS_NORMS = {f"{model}RMSNorm" for model in ("Llama", "Mistral", "Olmo2", "Phi3", "Qwen2", "Qwen3")} | {"T5LayerNorm"}
+GATED = {f"{model}MLP" for model in ("Llama", "Mistral", "Olmo2", "Qwen2", "Qwen3")}
 MOST_TO_COPY = 2**30
 """Weights."""
 
@@ -48,6 +49,32 @@ def _rms_norm(layer: Any, inputs: Tensor) -> Tensor:
     return torch.as_tensor(RmsNorm.apply(inputs.contiguous(), layer.weight, layer.variance_epsilon, dtype))  # type: ignore[no-untyped-call]
 
 
+class Gate(torch.autograd.Function):
+    """silu(gate) × up, without keeping the first factor."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return gated(gate, up)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(gradient * up, gate), gated(gate, gradient)
+
+
+def gated(gate: Tensor, up: Tensor) -> Tensor:
+    return nn.functional.silu(gate).mul_(up)
+
+
+def _gated(layer: Any, inputs: Tensor) -> Tensor:
+    factors = layer.gate_proj(inputs), layer.up_proj(inputs)
+    product = Gate.apply(*factors)  # type: ignore[no-untyped-call]
+    # An adapter keeps these in place of the product, since they are kept anyway.
+    product.factors = factors
+    return torch.as_tensor(layer.down_proj(product))
+
+
 def _dropout(layer: Any, inputs: Tensor) -> Tensor:
     return dropout(inputs, layer.p * layer.training)
 
@@ -58,11 +85,14 @@ def quicken(network: nn.Module) -> None:
         # Such as Accelerate's, which moves a layer's input to its device.
         if "forward" in vars(layer):
             continue
+        name = kind.__name__ if kind.__module__.startswith("transformers.") else None
         if kind is nn.Dropout:
             layer.forward = partial(_dropout, layer)
-        elif kind.__module__.startswith("transformers.") and kind.__name__ in RMS_NORMS:
+        elif name in RMS_NORMS:
             layer.forward = partial(_rms_norm, layer)
-        elif kind.__module__.startswith("transformers.") and kind.__name__ == "NewGELUActivation":
+        elif name in GATED and type(layer.act_fn).__name__ == "SiLUActivation":
+            layer.forward = partial(_gated, layer)
+        elif name == "NewGELUActivation":
             layer.forward = partial(nn.functional.gelu, approximate="tanh")
 
 

@@ -6,6 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tuneloop.runtime.layers import gated
+
+
+class AfterGate(torch.autograd.Function):
+    """A linear layer that makes its input again for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, product: Tensor, weight: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(weight, gate, up)
+        return product @ weight.T
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        weight, gate, up = ctx.saved_tensors
+        return gradient @ weight, gradient.T @ gated(gate, up).flatten(0, -2), None, None
+
 
 def _forward(layer: Any, name: str, inputs: Tensor) -> Tensor:
     """The update is added as it is multiplied out. PEFT takes the input to 32 bits, and autocast takes it back."""
@@ -13,7 +29,11 @@ def _forward(layer: Any, name: str, inputs: Tensor) -> Tensor:
     outputs = layer.base_layer(flat)
     dropped = layer.lora_dropout[name](flat).to(outputs.dtype)
     down, up = (part[name].weight.to(outputs.dtype) for part in (layer.lora_A, layer.lora_B))
-    low = nn.functional.linear(dropped, down) * layer.scaling[name]
+    if dropped is flat and (factors := getattr(inputs, "factors", None)):
+        low = AfterGate.apply(flat, down, *(factor.detach() for factor in factors))  # type: ignore[no-untyped-call]
+    else:
+        low = nn.functional.linear(dropped, down)
+    low = low * layer.scaling[name]
     outputs = outputs.addmm_(low, up.T) if type(layer.base_layer) is nn.Linear else torch.addmm(outputs, low, up.T)
     return torch.as_tensor(outputs.view(*inputs.shape[:-1], -1))
 
