@@ -54,7 +54,7 @@ def test_code_reruns_the_stages_that_import_it(lab, tmp_path, monkeypatch):
     # A stage whose output comes out the same leaves the later ones cached.
     edits = {
         "data/splitting.py": ["prepare"],
-        "data/formats.py": ["prepare"],
+        "data/formats/json_rows.py": ["prepare"],
         "data/columns.py": ["prepare", "evaluate", "register"],
         "training/strategies/fsdp.py": [],
         "hub.py": [],

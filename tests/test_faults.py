@@ -42,10 +42,10 @@ def checkpoints(lab):
 def scarce_memory(monkeypatch, fits):
     predict = CausalObjective.predict
 
-    def greedy(objective, examples, network):
+    def greedy(objective, examples, *more):
         if not fits(objective, examples):
             torch.empty(2**60, dtype=torch.uint8)
-        return predict(objective, examples, network)
+        return predict(objective, examples, *more)
 
     monkeypatch.setattr(CausalObjective, "predict", greedy)
 

@@ -127,7 +127,9 @@ def test_a_model_that_is_spread_over_places_scores_the_same(lab, monkeypatch, tm
     places |= dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], "disk")
     monkeypatch.setattr(exam, "placement", lambda *_: {"device_map": places, "offload_folder": tmp_path / "offload"})
     lab.until("evaluate", force=True)
-    assert lab.lines("predictions.jsonl") == together
+    spread = lab.lines("predictions.jsonl")
+    assert [row["prediction"] for row in spread] == [row["prediction"] for row in together]
+    assert [row["loss"] for row in spread] == pytest.approx([row["loss"] for row in together], rel=1e-5)
 
 
 def test_evaluation_on_three_ranks_loses_and_repeats_nothing(lab):

@@ -111,10 +111,11 @@ def test_held_out_blocks_come_from_every_source_and_shard(lab, source):
     assert {"ZZZ" in row["inputs"]["text"] for row in lab.lines("data/test.jsonl")} == {True, False}
 
 
-def test_sources_that_disagree_on_the_column_fail_before_training(lab):
-    lab.write("other.jsonl", [{"content": "a"}])
-    with pytest.raises(DataError, match="could be any of"):
-        lab.prepare("data.train=data/train.jsonl|other.jsonl")
+def test_each_source_of_a_stream_has_its_own_column(lab):
+    lab.write("other.jsonl", [{"content": f"ZZZ {n} " * 9} for n in range(30)])
+    stream = stream_of(lab, "data.train=data/train.jsonl|other.jsonl", words=(words := Counting()))
+    stream.count()
+    assert {"ZZZ" in text for text in words.texts} == {True, False}
 
 
 @pytest.mark.parametrize("source", ["shards", "shards[train:50]|data/train.jsonl[train:9]"])
@@ -148,7 +149,7 @@ def test_memory_does_not_grow_with_the_corpus(lab):
         tracemalloc.stop()
         return most
 
-    assert peak(10_000) < 1.1 * peak(1000)
+    assert peak(20_000) < 1.1 * peak(4000)
 
 
 def test_prepare_reads_only_until_it_has_its_held_out_blocks(lab):

@@ -52,7 +52,7 @@ class _Ranged(io.RawIOBase):
             return 0
         if not 0 <= self.position - self.start < len(self.held):
             goes_on = self.position == self.start + len(self.held)
-            amount = max(len(buffer), SMALLEST, min(4 * len(self.held), LARGEST) * goes_on)
+            amount = min(max(len(buffer), SMALLEST, 4 * len(self.held) * goes_on), LARGEST)
             self.held = b""
             self.start, self.held = (
                 self.position,

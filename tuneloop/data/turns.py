@@ -26,6 +26,8 @@ KEYS = {"role": "content", "from": "value"}
 WRITTEN_TURNS = re.compile(
     rf"""(?s)\s*\[\s*\{{(?=\s*["'](role|content|from|value)["']).*["'](role|from)["']\s*:\s*["']({"|".join(SPEAKERS)})"""
 )
+WRITTEN_ANSWER = re.compile(r"""\s*\{\s*["']role["']\s*:\s*["']assistant["']\s*,\s*["']content["']\s*:""")
+"""One message alone. Any other object is more likely an answer in JSON."""
 TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(System|Human|User|Assistant):[ \n]?")
 
 
@@ -42,7 +44,7 @@ def is_turn(value: Any) -> bool:
 def holds_turns(cell: Any) -> bool:
     """Whether a cell that may be either is messages rather than text."""
     if isinstance(cell, str):
-        return bool(WRITTEN_TURNS.match(cell))
+        return bool(WRITTEN_TURNS.match(cell) or WRITTEN_ANSWER.match(cell))
     return is_turn(cell) or (isinstance(cell, list) and any(map(is_turn, cell)))
 
 
