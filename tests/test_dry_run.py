@@ -40,6 +40,22 @@ def test_the_command_is_the_one_that_a_run_starts(lab, monkeypatch):
     assert f"# {NAME}: train\n{shlex.join(started[0])}\n" in shown
 
 
+def test_a_worker_gets_allocator_settings_unless_the_user_has_others(lab, monkeypatch):
+    lab.set(launch={"backend": "local", "device": "cpu"})
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
+    monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "4096")
+    given = {}
+
+    def start(self, command, environment, *_):
+        given.update(environment)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Tethered, "__init__", start)
+    lab.command("stage", "train", NAME, status=130)
+    assert "glibc.malloc.hugetlb=1" in given["GLIBC_TUNABLES"].split(":")
+    assert given["MALLOC_TRIM_THRESHOLD_"] == "4096"
+
+
 def test_a_chain_waits_for_its_first_champion(lab):
     later = lab.params | {"model": {"name": f"models:/{NAME}@champion"}}
     lab.project.params_file.write_text(yaml.dump({"pipelines": {"later": later, NAME: lab.params}}))

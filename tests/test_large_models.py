@@ -164,6 +164,8 @@ def test_doctor_estimates_what_a_process_really_holds(lab, monkeypatch):
         doctor(*more)["pipeline"]["memory"] for more in ([], ["train.strategy=fsdp", "launch.processes=2"])
     )
     assert sharded["optimizer"] == alone["optimizer"] / 2
+    wide = doctor("model.config.vocab_size=10000000")["pipeline"]["memory"]
+    assert 0 < wide["activations"] - alone["activations"] <= 12 * 2**27
     assert doctor()["features"]["deepspeed offload"] == []
     assert "does not fit" in doctor("model.config.intermediate_size=9000000000", status=1)["pipeline"]["problems"][0]
     assert "fsdp               ready" in CliRunner().invoke(main, ["doctor"]).stdout

@@ -20,6 +20,9 @@ from tuneloop.launch.watchdog import Watchdog
 
 # Freed tensors stay with the process, so the next step does not pay the kernel to map and zero them again.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+# Where tensors lie in the heap: huge pages, and no caches of small blocks, which would keep freed tensors from merging.
+CPU_HEAP = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
+NVIDIA_DRIVER = Path("/dev/nvidiactl")
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -70,7 +73,7 @@ class LocalBackend(Backend):
     def environment(self) -> dict[str, str]:
         launch = self.job.launch
         defaults = {
-            **ALLOCATOR,
+            **allocator(launch.device),
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
             "OMP_NUM_THREADS": str(max(1, _cores() // launch.processes)),
         }
@@ -83,6 +86,11 @@ class LocalBackend(Backend):
         if launch.device == "cpu":
             environment |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
         return environment
+
+
+def allocator(device: str) -> dict[str, str]:
+    """glibc's settings for a worker."""
+    return ALLOCATOR | (CPU_HEAP if device == "cpu" or not NVIDIA_DRIVER.exists() else {})
 
 
 def search_path() -> str:

@@ -30,6 +30,8 @@ class Footprint(NamedTuple):
     tokens: int
     """In each."""
     frozen_copy: bool = False
+    all_logits: bool = False
+    """Even where the model's head could make a few at a time."""
 
 
 class Recipe:

@@ -9,6 +9,7 @@ from tuneloop.config.problems import Problem
 from tuneloop.config.schema import DiffusionParams, Pipeline
 from tuneloop.data.columns import Columns, map_columns, named
 from tuneloop.data.names import USUAL
+from tuneloop.recipes.base import Footprint
 from tuneloop.recipes.pretrain import Pretrain
 from tuneloop.recipes.sft import Sft
 
@@ -35,6 +36,9 @@ class Diffusion(Sft):
     answers_tests = False
     examiner = "tuneloop.evaluation.examiners.bounds:examine"
     curves = {"loss": "in nats a token. Validation is the likelihood bound, whatever the weights in training"}
+
+    def footprint(self, pipeline: Pipeline) -> Footprint:
+        return super().footprint(pipeline)._replace(all_logits=True)
 
     def check(self, pipeline: Pipeline) -> Iterator[Problem]:
         if "text" in pipeline.data.columns and len(pipeline.data.columns) > 1:

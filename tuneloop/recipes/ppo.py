@@ -111,7 +111,8 @@ class Ppo(Feedback):
     def footprint(self, pipeline: Pipeline) -> Footprint:
         assert pipeline.ppo
         tokens = pipeline.data.max_length + pipeline.ppo.response_length[1]
-        return Footprint(min(pipeline.ppo.minibatch_size, pipeline.train.batch_size), tokens, not pipeline.model.lora)
+        examples = min(pipeline.ppo.minibatch_size, pipeline.train.batch_size)
+        return Footprint(examples, tokens, frozen_copy=not pipeline.model.lora, all_logits=True)
 
     def encoder(self, prompter: "Prompter", max_length: int, max_target_length: int | None) -> Encoder:
         return Prompts(prompter, max_length, max_length)

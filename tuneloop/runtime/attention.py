@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .dropping import dropout
 
 SHORT = 512
-"""Up to this many keys, three matrix products beat a CPU's fused kernel. Beyond, they would hold too much."""
+"""Up to this many keys, three matrix products beat a CPU's fused kernel; up to half where that is at its best."""
 
 
 class Scoring(NamedTuple):
@@ -49,7 +49,8 @@ class Spans:
         is_usual = not scoring.softcap and scoring.bias is None
         if is_usual and not scoring.dropout and _has_flash(query):
             return self._flash(query, key, value, scoring)
-        is_short = query.is_cpu and max(self.keys) <= SHORT and (query.dtype != torch.float32 or not is_usual)
+        suits_fused = is_usual and not scoring.dropout and query.dtype == torch.float32
+        is_short = query.is_cpu and max(self.keys) <= (SHORT // 2 if suits_fused else SHORT)
         kernel = self._products if is_short or scoring.softcap else self._fused
         query = query if scoring.scale == 1 else query * scoring.scale
         runs = zip(query.split(self.queries), key.split(self.keys), value.split(self.keys), strict=True)

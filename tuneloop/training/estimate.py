@@ -10,6 +10,8 @@ from tuneloop.base_model import Base
 from tuneloop.config.schema import Pipeline
 from tuneloop.loading import class_of, load_config
 from tuneloop.recipes import RECIPES
+from tuneloop.recipes.objectives.head import KNOWN_HEADS, LOGITS_AT_ONCE
+from tuneloop.runtime.packing import is_known
 from tuneloop.training import models
 from tuneloop.training.precision import DTYPES
 
@@ -46,6 +48,7 @@ def estimate(params: Pipeline, base: Base, precision: str, on_gpu: bool) -> Esti
         matrices = [layer.get_parameter("weight") for layer in models.linear_layers(model).values()]
         outputs = sum(map(_width, models.linear_layers(model).values()))
         vocabulary = 0 if recipe.scorer else model.get_input_embeddings().weight.shape[0]
+        is_chunked = is_known(model, KNOWN_HEADS) and not footprint.all_logits
         if params.model.lora:
             model = models.add_lora(model, params.model.lora, train.seed)
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
@@ -78,7 +81,8 @@ def estimate(params: Pipeline, base: Base, precision: str, on_gpu: bool) -> Esti
     kept = outputs * KEPT_FOR_EACH_OUTPUT * size
     if train.gradient_checkpointing and blocks:
         kept = kept / len(blocks) + len(blocks) * model.get_input_embeddings().weight.shape[1] * size
-    activations = held * (kept + vocabulary * LOGIT_BYTES)
+    logits = min(held * vocabulary, LOGITS_AT_ONCE["cuda" if on_gpu else "cpu"] if is_chunked else math.inf)
+    activations = held * kept + logits * LOGIT_BYTES
     return Estimate(
         weights=int(weights), gradients=int(gradients), optimizer=int(optimizer), activations=int(activations)
     )

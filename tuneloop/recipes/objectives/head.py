@@ -67,7 +67,10 @@ class LogProbabilities(torch.autograd.Function):
         for rows, logs, slope in ctx.finish.chunks(states, weight):
             slopes = _slopes(logs, targets[rows], slope, states.dtype)
             torch.mm(slopes, weight, out=by_state[rows])
-            by_weight += slopes.T @ scaled[rows]
+            if slopes.dtype == by_weight.dtype:
+                by_weight.addmm_(slopes.T, scaled[rows])
+            else:
+                by_weight += slopes.T @ scaled[rows]
         return by_state * factors, by_weight, None, None, None
 
 
