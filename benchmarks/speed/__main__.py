@@ -5,11 +5,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.speed import generation, overhead, training
+from benchmarks.speed import gains, generation, overhead, training
 
 CASES = {
     **dict.fromkeys(training.CASES, training.measure),
     **dict.fromkeys(generation.CASES, generation.measure),
+    "gains": gains.measure,
     "overhead": overhead.measure,
 }
 

@@ -8,7 +8,7 @@ from benchmarks.speed import projects, training
 from benchmarks.speed.projects import NAME, spread, verdict
 from tuneloop.config.launch import LaunchParams
 from tuneloop.evaluation.examiners.exam import WRITTEN_AT_ONCE
-from tuneloop.launch.local import ALLOCATOR
+from tuneloop.launch.local import allocator
 
 
 class Case(NamedTuple):
@@ -33,7 +33,8 @@ def measure(name: str, data: Path, scratch: Path, rounds: int) -> bool:
         return projects.ask("writers", trial | {"ours": ours, "decoding": decoding}, project, **environment)
 
     theirs, ours = zip(
-        *((answers(False, case.best_batch), answers(True, size, **ALLOCATOR)) for _ in range(rounds)), strict=True
+        *((answers(False, case.best_batch), answers(True, size, **allocator("auto"))) for _ in range(rounds)),
+        strict=True,
     )
     print(f"\n{name}, {len(ours[0]['texts'])} rows\n")
     projects.table(

@@ -8,7 +8,8 @@ from statistics import median
 from benchmarks.speed.projects import TUNELOOP, run, spread, table, verdict
 from tuneloop.training.job import Summary
 
-PRESET = "summarize"
+PRESET, STEPS = "summarize", 10
+"""Steps are not counted, so a few will do. The run still validates five times."""
 EMPTY_FLOW = "import tuneloop, prefect; prefect.flow(lambda: None, name='empty')()"
 """tuneloop's import only turns telemetry off."""
 
@@ -25,6 +26,8 @@ def measure(name: str, data: Path, scratch: Path, rounds: int) -> bool:
     first = []
     for number in range(rounds):
         run(*TUNELOOP, "init", project := scratch / f"{name}-{number}", "--preset", PRESET)
+        params = (project / "params.yaml").read_text()
+        (project / "params.yaml").write_text(re.sub(r"(?m)^( +steps:) \d+", rf"\1 {STEPS}", params))
         first.append(outside_of_the_work(project))
     commands = {
         "An empty Prefect flow": [sys.executable, "-c", EMPTY_FLOW],

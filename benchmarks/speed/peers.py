@@ -81,7 +81,10 @@ def with_trainer(trial: dict[str, Any], clock: Clock, folder: str) -> None:
     if trial["recipe"] == "seq2seq":
         collator = transformers.DataCollatorForSeq2Seq(tokenizer, model)
         arguments = transformers.Seq2SeqTrainingArguments(**options)
-        transformers.Seq2SeqTrainer(args=arguments, train_dataset=plain, data_collator=collator, **common).train()
+        trainer = transformers.Seq2SeqTrainer(args=arguments, train_dataset=plain, data_collator=collator, **common)
+        # T5 takes the step's count of targets and ignores it, so accumulated losses would be summed.
+        trainer.model_accepts_loss_kwargs = False
+        trainer.train()
         return
     import trl
 

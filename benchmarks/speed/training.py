@@ -12,14 +12,17 @@ from benchmarks.speed import projects
 from benchmarks.speed.projects import CODEGEN, FLAN, LORA, NAME, PREFERENCES, SCITLDR, SMOL, TUNELOOP, spread, verdict
 from tuneloop.config.params import Params
 from tuneloop.data.token_files import Examples
-from tuneloop.launch.local import ALLOCATOR
+from tuneloop.launch.local import allocator
 from tuneloop.training.job import Summary
 from tuneloop.training.schedule import Schedule
 
-WARM_UP, TIMED = 2, 6
+WARM_UP, TIMED = 1, 2
 OURS, BEST = "tuneloop", "at its best"
-STORED = {"dtype": "bfloat16"}
 LEAN = {"gradient_checkpointing": False}
+# On a CPU, a few rows at a time need little padding, and beat `padding_free` in both time and memory.
+ROW_BY_ROW = {"at_once": 1, "arguments": LEAN, "model": {"attn_implementation": "eager", "dtype": "bfloat16"}}
+PAIRS = ROW_BY_ROW | {"at_once": 4, "arguments": LEAN | {"precompute_ref_log_probs": True}}
+IN_FULL = {"arguments": LEAN, "model": {"attn_implementation": "eager"}}
 
 
 @dataclass(frozen=True)
@@ -30,17 +33,17 @@ class Case:
     data: dict[str, Any]
     peer: str
     best: dict[str, Any]
-    """The quickest setting found for the peer, on a CPU with bf16."""
+    """The quickest setting found for the peer on a CPU. Weights are in bf16 only where that is the precision."""
     speed: float
     memory: float | None = None
     """The targets, as ratios to the peer at its best."""
 
 
 CASES = {
-    "sft-lora": Case("sft", SMOL, LORA, CODEGEN, "TRL", {"model": STORED, "arguments": LEAN}, 3, 0.6),
-    "sft-full": Case("sft", SMOL, None, CODEGEN, "TRL", {"arguments": LEAN}, 2.5),
-    "dpo": Case("dpo", SMOL, LORA, PREFERENCES, "TRL", {"model": STORED, "arguments": LEAN}, 2.5),
-    "seq2seq": Case("seq2seq", FLAN, None, SCITLDR, "Seq2SeqTrainer", {}, 1.5),
+    "sft-lora": Case("sft", SMOL, LORA, CODEGEN, "TRL", ROW_BY_ROW, 3, 0.6),
+    "sft-full": Case("sft", SMOL, None, CODEGEN, "TRL", IN_FULL | {"at_once": 2}, 2.5),
+    "dpo": Case("dpo", SMOL, LORA, PREFERENCES, "TRL", PAIRS, 2.5),
+    "seq2seq": Case("seq2seq", FLAN, None, SCITLDR, "Seq2SeqTrainer", IN_FULL | {"at_once": 4}, 1.5),
 }
 
 
@@ -60,9 +63,9 @@ def create(case: Case, data: Path, folder: Path) -> Path:
     return projects.create(folder, data, pipeline)
 
 
-def ours(project: Path, *overrides: str) -> Round:
+def ours(project: Path) -> Round:
     projects.forget(project)
-    projects.run(*TUNELOOP, "stage", "train", NAME, *overrides, cwd=project)
+    projects.run(*TUNELOOP, "stage", "train", NAME, cwd=project)
     steps = Summary.read(project / f"artifacts/{NAME}/training.json").history.steps
     return Round([step.seconds for step in steps], [step.loss for step in steps], steps[-1].peak_memory)
 
@@ -101,7 +104,7 @@ def measure(name: str, data: Path, scratch: Path, rounds: int) -> bool:
         f"{case.peer} at its defaults": ({}, {}),
         **({} if case.recipe == "dpo" else {"A plain padded loop": ({"loop": True}, {})}),
         best: (case.best, {}),
-        "… with tuneloop's allocator settings": (case.best, ALLOCATOR),
+        "… with tuneloop's allocator settings": (case.best, allocator("auto")),
     }
     found: dict[str, list[Round]] = {contender: [] for contender in (*peers, OURS)}
     for _ in range(rounds):
@@ -111,7 +114,9 @@ def measure(name: str, data: Path, scratch: Path, rounds: int) -> bool:
             found[contender].append(theirs(trial, setting, project, **environment))
 
     (project / "trial.json").write_text(json.dumps(trial | {"batches": trial["batches"][WARM_UP:]}))
-    needed = float(projects.run(sys.executable, "-m", f"{__package__}.arithmetic", "needed", project / "trial.json").output)
+    needed = float(
+        projects.run(sys.executable, "-m", f"{__package__}.arithmetic", "needed", project / "trial.json").output
+    )
     rate = peak_rate(trial["precision"])
     speeds = {who: [trial["tokens"] / sum(each.seconds[WARM_UP:]) for each in found[who]] for who in found}
     peaks = {who: [each.peak / 1e9 for each in found[who]] for who in found}

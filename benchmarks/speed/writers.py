@@ -36,7 +36,10 @@ def batched_generate(network: Any, prompter: Prompter, prompts: list[list[int]],
 
 
 def main() -> None:
-    trial, device = json.loads(Path(sys.argv[1]).read_bytes()), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    trial, device = (
+        json.loads(Path(sys.argv[1]).read_bytes()),
+        torch.device("cuda" if torch.cuda.is_available() else "cpu"),
+    )
     folder = Path(trial["model"])
     prompter = Prompter(Spec.read(folder), AutoTokenizer.from_pretrained(folder))
     network = auto_class(prompter.spec.encoder_decoder).from_pretrained(folder, dtype=serving_dtype(device)).to(device)
@@ -46,7 +49,9 @@ def main() -> None:
     began = time.perf_counter()
     texts = write(network, prompter, prompts, Decoding(**trial["decoding"]))
     seconds, scorer = time.perf_counter() - began, RougeScorer(["rougeL"], use_stemmer=True)
-    scores = [scorer.score_multi(row.references, text)["rougeL"].fmeasure for row, text in zip(rows, texts, strict=True)]
+    scores = [
+        scorer.score_multi(row.references, text)["rougeL"].fmeasure for row, text in zip(rows, texts, strict=True)
+    ]
     print(json.dumps({"seconds": seconds, "texts": texts, "rouge": 100 * sum(scores) / len(scores)}))
 
 
