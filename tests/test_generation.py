@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.lab import tickets
 from tests.support.models import EOS, network, tokenizer
-from tuneloop.runtime import Decoding, Generator, Prompter, Spec, continuations
+from tuneloop.runtime import Decoding, Generator, Prompter, Spec, continuations, slots
 from tuneloop.runtime.generation import padded
 from tuneloop.runtime.packing import PACKABLE
 
@@ -12,7 +12,7 @@ INPUTS = [row["input"][: 1 + 75 * at % 200] for at, row in enumerate(tickets(8))
 
 
 def generator(kind, **changes):
-    """Its stop token is likely enough for rows to end at different times."""
+    """Its stop token is likely enough for the rows of most kinds to end at different times."""
     model = network(kind, initializer_range=0.5, **changes)
     model.get_output_embeddings().weight.data[EOS] *= 3
     spec = Spec("sft", model.config.is_encoder_decoder, "plain", 128)
@@ -21,8 +21,12 @@ def generator(kind, **changes):
 
 @pytest.mark.parametrize("temperature", [0, 1.5])
 @pytest.mark.parametrize("kind", sorted(PACKABLE))
-def test_slots_write_what_transformers_does(kind, temperature):
-    """The prompts start alike, outnumber the slots, and end at different times."""
+def test_slots_write_what_transformers_does(kind, temperature, monkeypatch):
+    """The prompts start alike, outnumber and outgrow the slots, and end at different times.
+
+    A random model's likeliest token seldom depends on its context, so the samples are what shows a fault.
+    """
+    monkeypatch.setattr(slots, "SPARE", 1)
     fast = generator(kind, attn_implementation="eager")
     plain = network(kind, initializer_range=0.5, attn_implementation="eager")
     plain.load_state_dict(fast.network.state_dict())
@@ -32,6 +36,16 @@ def test_slots_write_what_transformers_does(kind, temperature):
     written = dict(continuations(fast.network, prompts, limits, decoding))
     for row, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
         assert [written[row]] == padded(plain, [prompt], replace(decoding, max_new_tokens=limit))
+
+
+def test_slots_grow_with_what_is_written_and_lose_nothing(monkeypatch):
+    model, plain, rooms, of = generator("llama").network, network("llama"), [], slots.Slots.of
+    plain.load_state_dict(model.state_dict())
+    plain.generation_config, model.generation_config.eos_token_id = model.generation_config, [800]
+    monkeypatch.setattr(slots.Slots, "of", lambda *given: rooms.append((held := of(*given)).shape[3]) or held)
+    decoding = Decoding(max_new_tokens=40, temperature=1.5, seed=0)
+    [(_, written)] = continuations(model, [[5, 6, 7]], [40], decoding)
+    assert ([written], sorted(set(rooms))) == (padded(plain, [[5, 6, 7]], decoding), [35, 68])
 
 
 def test_nothing_is_computed_for_a_finished_row_or_a_shared_start():

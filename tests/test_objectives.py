@@ -1,6 +1,8 @@
 """The fast losses against transformers' own, one example at a time."""
 
 import copy
+import gc
+import weakref
 from random import Random
 
 import pytest
@@ -18,7 +20,7 @@ from tuneloop.runtime.packing import PACKABLE
 from tuneloop.training.adapters import quicken_adapters
 from tuneloop.training.models import add_lora, network_of
 
-KINDS = [*sorted(PACKABLE), "gpt_neo", "opt"]
+KINDS = [*sorted(PACKABLE), "gpt_neo", "mixtral", "opt"]
 FACTORS = torch.tensor([1, -2, 0.5, 1, 3, 1, 1])
 """What each loss counts for, as in DPO."""
 
@@ -31,9 +33,9 @@ def examples(encoder_decoder):
     return [Example(a, b) if encoder_decoder else Example(a + b, [IGNORED] * len(a) + b) for a, b in rows]
 
 
-def pair(kind, lora=False):
+def pair(kind, lora=False, **changes):
     """The plain model, and the objective of an equal one. Only eager attention has Gemma 2's soft cap."""
-    plain = network(kind, initializer_range=0.2, attn_implementation="eager")
+    plain = network(kind, initializer_range=0.2, attn_implementation="eager", **changes)
     if lora:
         plain = network_of(add_lora(plain, LoraParams(r=2), 0))
     with torch.no_grad():
@@ -56,13 +58,14 @@ def gradients(model, losses):
     return {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-@pytest.mark.parametrize("way", ["full", "lora", "checkpointing and long rows"])
+@pytest.mark.parametrize("way", ["full", "lora", "checkpointing and long rows", "checkpointing and lora"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_loss_and_gradients_equal_the_plain_ones(kind, way, monkeypatch):
     monkeypatch.setitem(head.LOGITS_AT_ONCE, "cpu", 800 * 16)
-    plain, objective = pair(kind, lora=way == "lora")
+    plain, objective = pair(kind, lora=way.endswith("lora"))
     if way.startswith("checkpointing"):
         objective.model.gradient_checkpointing_enable({"use_reentrant": False})
+    if way.endswith("long rows"):
         monkeypatch.setattr(attention, "SHORT", 0)
     batch = examples(plain.config.is_encoder_decoder)
     losses, expected = objective.losses(batch), plain_losses(plain, batch)
@@ -119,6 +122,33 @@ def test_a_plain_path_is_announced():
     padded, whole = CausalObjective(network("opt")).notes
     assert ("opt, so batches are padded" in padded, "all its logits" in whole) == (True, True)
     assert CausalObjective(network("gemma2")).notes == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
+        ("phi3", {"rope_parameters": {"rope_type": "longrope", "short_factor": [1] * 4, "long_factor": [3] * 4}}),
+        ("gemma2", {"use_bidirectional_attention": True}),
+        ("llama", {"is_causal": False}),
+    ],
+)
+def test_a_setting_that_packing_would_change_takes_the_plain_path(kind, changes):
+    (plain, objective), batch = pair(kind, **changes), examples(False)[:1]
+    assert "so batches are padded" in objective.notes[0]
+    if "rope_parameters" in changes:
+        torch.testing.assert_close(objective.losses(batch), plain_losses(plain, batch))
+
+
+def test_a_model_that_is_let_go_is_freed_at_once():
+    _, objective = pair("llama", lora=True)
+    weights = list(map(weakref.ref, objective.parameters()))
+    gc.disable()
+    try:
+        del objective
+        assert not any(weight() is not None for weight in weights)
+    finally:
+        gc.enable()
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():

@@ -75,7 +75,7 @@ class Spans:
     def _products(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """The heads that share a key are further rows of one product, so that no key is copied for them."""
         (queries, heads, size), (keys, shared, _) = query.shape, key.shape
-        grouped = query.view(queries, shared, -1).transpose(0, 1).reshape(shared, -1, size)
+        grouped = query.reshape(queries, shared, -1).transpose(0, 1).reshape(shared, -1, size)
         added = self._mask(query, keys, scoring.window, heads // shared)
         if scoring.bias is not None:
             bias = scoring.bias[:, :queries, :keys]

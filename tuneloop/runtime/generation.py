@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 
 from .decoding import Decoding
 from .layers import freeze, quicken
-from .packing import is_known, packing
+from .packing import can_pack, packing
 from .prompts import Generation, Input, Prompter
 from .slots import Draft, write
 
@@ -54,7 +54,7 @@ def continuations(
     `in_step` is for ranks that must each run the model just as often, on one batch.
     """
     longest_first = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
-    if prompts and is_known(network) and decoding.num_beams == 1 and not in_step:
+    if prompts and can_pack(network) and decoding.num_beams == 1 and not in_step:
         drafts = [Draft(row, prompts[row], limits[row], decoding.source(prompts[row])) for row in longest_first]
         with packing(network, True):
             yield from ((draft.number, draft.ids) for draft in write(network, drafts, decoding))
@@ -95,7 +95,7 @@ def padded(network: Any, prompts: Sequence[list[int]], decoding: Decoding, in_st
 
 
 class Generator:
-    """A model, ready to answer raw inputs. Its weights must not change from here on."""
+    """A model, ready to answer raw inputs. Its weights must not change from here on. For one thread at a time."""
 
     def __init__(self, network: Any, prompter: Prompter) -> None:
         self.network = network.eval()

@@ -1,6 +1,7 @@
 """Quicker forms of transformers' own layers. Each gives the same values, but for rounding."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -79,6 +80,16 @@ def _dropout(layer: Any, inputs: Tensor) -> Tensor:
     return dropout(inputs, layer.p * layer.training)
 
 
+@cache
+def _subclass(kind: type, forward: Callable[..., Tensor]) -> type:
+    return type(kind.__name__, (kind,), {"forward": forward})
+
+
+def override(layer: nn.Module, forward: Callable[..., Tensor]) -> None:
+    """By its class, since a method that is bound to the layer would keep its weights alive after the model is gone."""
+    layer.__class__ = _subclass(layer.__class__, forward)
+
+
 def quicken(network: nn.Module) -> None:
     for layer in network.modules():
         kind = type(layer)
@@ -87,11 +98,11 @@ def quicken(network: nn.Module) -> None:
             continue
         name = kind.__name__ if kind.__module__.startswith("transformers.") else None
         if kind is nn.Dropout:
-            layer.forward = partial(_dropout, layer)
+            override(layer, _dropout)
         elif name in RMS_NORMS:
-            layer.forward = partial(_rms_norm, layer)
+            override(layer, _rms_norm)
         elif name in GATED and type(layer.act_fn).__name__ == "SiLUActivation":
-            layer.forward = partial(_gated, layer)
+            override(layer, _gated)
         elif name == "NewGELUActivation":
             layer.forward = partial(nn.functional.gelu, approximate="tanh")
 

@@ -25,6 +25,14 @@ def is_known(network: Any, kinds: frozenset[str] = PACKABLE) -> bool:
     return network.config.model_type in kinds and own.__module__.startswith("transformers.")
 
 
+def can_pack(network: Any) -> bool:
+    """Not if its positions are scaled by the longest row of a pass, nor if it has been set to look ahead."""
+    config = network.config
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+    looks_ahead = getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True)
+    return is_known(network) and rope not in ("dynamic", "longrope") and not looks_ahead
+
+
 class Rows:
     """With `prefixes`, a row holds only the tokens after those that it shares with another. Equal rows always share."""
 

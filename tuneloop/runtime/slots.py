@@ -18,6 +18,8 @@ from .packing import Batch, Layout, place
 
 READ_AT_ONCE = 2048
 """Tokens of new prompts in one pass, unless one prompt has more."""
+SPARE = 32
+"""Tokens that a slot has room for beyond those it needs, at least."""
 
 
 @dataclass
@@ -32,15 +34,18 @@ class Draft:
 class Slots:
     """The keys and values of each layer, for each row in progress. Those rows always fill the first slots."""
 
-    def __init__(self, count: int, written: int, read: int) -> None:
-        """The most tokens that the decoder and the encoder will hold."""
-        self.count, self.room = count, {True: written, False: read}
+    def __init__(self, count: int) -> None:
+        self.count = count
         self.layers: dict[nn.Module, Tensor] = {}
 
-    def of(self, layer: Any, key: Tensor) -> Tensor:
-        """(2, slots, heads, tokens, size), keys first."""
-        if layer not in self.layers:
-            self.layers[layer] = key.new_zeros(2, self.count, key.shape[1], self.room[layer.is_causal], key.shape[2])
+    def of(self, layer: Any, key: Tensor, tokens: int) -> Tensor:
+        """(2, slots, heads, at least so many tokens, size), keys first. It grows as the rows do."""
+        held = self.layers.get(layer)
+        if held is None or held.shape[3] < tokens:
+            room = tokens + (max(SPARE, tokens // 4) if layer.is_causal else 0)
+            self.layers[layer] = key.new_zeros(2, self.count, key.shape[1], room, key.shape[2])
+            if held is not None:
+                self.layers[layer][:, :, :, : held.shape[3]] = held
         return self.layers[layer]
 
     def move(self, source: int, target: int) -> None:
@@ -61,7 +66,8 @@ class Reading(Batch):
     def attend(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         if layer.is_causal or layer.is_decoder:
             slot, position, token = self.places[layer.is_causal].to(key.device)
-            for held, new in zip(self.slots.of(layer, key), (key, value), strict=True):
+            longest = max(self._spans(layer).keys)
+            for held, new in zip(self.slots.of(layer, key, longest), (key, value), strict=True):
                 held[slot, :, position] = new[token]
         return super().attend(layer, query, key, value, scoring)
 
@@ -95,7 +101,8 @@ class Step(Layout):
         return by_distance[:, self.behind.clamp(min=0).to(by_distance.device)].transpose(0, 1)[:, :, None]
 
     def attend(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        held, added = self.slots.of(layer, key), self._mask(query, layer.is_causal, scoring.window)
+        added = self._mask(query, layer.is_causal, scoring.window)
+        held = self.slots.of(layer, key, added.shape[-1])
         if layer.is_causal:
             held[:, self.rows.to(key.device), :, self.positions.to(key.device)] = torch.stack([key, value], 1)
         keys, values = held[:, : len(query), :, : added.shape[-1]]
@@ -118,9 +125,7 @@ class Step(Layout):
 
 def write(network: Any, drafts: Sequence[Draft], decoding: Decoding) -> Iterator[Draft]:
     """Each draft as it is finished. The network must be packed."""
-    encoded, stops = network.config.is_encoder_decoder, set(network.generation_config.eos_token_id)
-    written = max(draft.limit + (0 if encoded else len(draft.prompt)) for draft in drafts)
-    slots = Slots(min(decoding.batch_size, len(drafts)), written, max(len(draft.prompt) for draft in drafts))
+    stops, slots = set(network.generation_config.eos_token_id), Slots(min(decoding.batch_size, len(drafts)))
     waiting, active = deque(drafts), list[Draft]()
     while waiting or active:
         # Prompts are read several at a time, so that they share what they start with.

@@ -1,12 +1,14 @@
 """LoRA's forward pass, without PEFT's casts and copies."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tuneloop.runtime.layers import gated
+from tuneloop.runtime.layers import gated, override
+
+LINEAR = {"Linear", "Linear4bit", "Linear8bitLt"}
+"""PEFT's wrappers of one matrix product. It has others, as for a mixture's experts."""
 
 
 class AfterGate(torch.autograd.Function):
@@ -23,9 +25,9 @@ class AfterGate(torch.autograd.Function):
         return gradient @ weight, gradient.T @ gated(gate, up).flatten(0, -2), None, None
 
 
-def _forward(layer: Any, name: str, inputs: Tensor) -> Tensor:
+def _forward(layer: Any, inputs: Tensor) -> Tensor:
     """The update is added as it is multiplied out. PEFT takes the input to 32 bits, and autocast takes it back."""
-    flat = inputs.reshape(-1, inputs.shape[-1])
+    [name], flat = layer.lora_A, inputs.reshape(-1, inputs.shape[-1])
     outputs = layer.base_layer(flat)
     dropped = layer.lora_dropout[name](flat).to(outputs.dtype)
     down, up = (part[name].weight.to(outputs.dtype) for part in (layer.lora_A, layer.lora_B))
@@ -40,5 +42,5 @@ def _forward(layer: Any, name: str, inputs: Tensor) -> Tensor:
 
 def quicken_adapters(network: nn.Module) -> None:
     for layer in network.modules():
-        for name in getattr(layer, "lora_A", ()):
-            layer.forward = partial(_forward, layer, name)
+        if type(layer).__name__ in LINEAR and type(layer).__module__.startswith("peft.tuners.lora."):
+            override(layer, _forward)

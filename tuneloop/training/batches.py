@@ -22,7 +22,7 @@ def micro_batches(examples: Sequence[E], rank: int, ranks: int, size: int) -> li
     Ranks wait for each other inside each pass, so all get as many micro-batches. One that has run out of examples
     gets a stand-in, which adds nothing to the loss or the gradient.
     """
-    tokens = [sum(len(side.input_ids) for side in example.sides) for example in examples]
+    tokens = [sum(len(side.input_ids) + len(side.labels) for side in example.sides) for example in examples]
     ordered = sorted(range(len(examples)), key=lambda row: -tokens[row])
     count = math.ceil(len(ordered) / (ranks * size))
     shares, loads = [list[int]() for _ in range(ranks)], [0] * ranks

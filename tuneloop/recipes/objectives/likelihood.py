@@ -13,7 +13,7 @@ from tuneloop.recipes.objectives.base import Objective
 from tuneloop.recipes.objectives.head import KNOWN_HEADS, through_head
 from tuneloop.runtime import logits_at
 from tuneloop.runtime.layers import quicken
-from tuneloop.runtime.packing import Batch, is_known, pack
+from tuneloop.runtime.packing import Batch, can_pack, is_known, pack
 
 Rows = Sequence[Sequence[int]]
 
@@ -41,10 +41,11 @@ class Packing(Objective):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self.packed = is_known(model)
+        self.packed = can_pack(model)
         self.adapt(model)
         if not self.packed:
-            self.notes.append(f"Packing is not known to be exact for {model.config.model_type}, so batches are padded.")
+            kind = model.config.model_type
+            self.notes.append(f"Packing is not known to be exact for this {kind}, so batches are padded.")
 
     def adapt(self, network: Any) -> None:
         quicken(network)
