@@ -9,6 +9,7 @@ from benchmarks.speed import gains, generation, overhead, training
 
 CASES = {
     **dict.fromkeys(training.CASES, training.measure),
+    "longer": training.measure_longer,
     **dict.fromkeys(generation.CASES, generation.measure),
     "gains": gains.measure,
     "overhead": overhead.measure,

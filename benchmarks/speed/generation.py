@@ -15,8 +15,8 @@ class Case(NamedTuple):
     trained_as: str
     rows: int
     tokens: int
-    best_batch: int
-    """The quickest found for `generate`."""
+    batch: int
+    """For `generate`, which also gets tuneloop's allocator settings."""
 
 
 CASES = {"generate-seq2seq": Case("seq2seq", 96, 48, 32), "generate-sft": Case("sft-lora", 64, 96, 32)}
@@ -27,13 +27,13 @@ def measure(name: str, data: Path, scratch: Path, rounds: int) -> bool:
     training.ours(project := training.create(training.CASES[case.trained_as], data, scratch / name))
     artifacts = project / "artifacts" / NAME
 
-    def answers(ours: bool, batch_size: int, **environment: str) -> Any:
+    def answers(ours: bool, batch_size: int) -> Any:
         trial = {"model": str(artifacts / "model"), "rows": str(artifacts / "data/test.jsonl"), "limit": case.rows}
         decoding = {"max_new_tokens": case.tokens, "batch_size": batch_size}
-        return projects.ask("writers", trial | {"ours": ours, "decoding": decoding}, project, **environment)
+        return projects.ask("writers", trial | {"ours": ours, "decoding": decoding}, project, **allocator("auto"))
 
     theirs, ours = zip(
-        *((answers(False, case.best_batch), answers(True, size, **allocator("auto"))) for _ in range(rounds)),
+        *((answers(False, case.batch), answers(True, size)) for _ in range(rounds)),
         strict=True,
     )
     print(f"\n{name}, {len(ours[0]['texts'])} rows\n")

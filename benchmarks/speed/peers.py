@@ -40,7 +40,7 @@ def load(trial: dict[str, Any]) -> Any:
     kind = transformers.AutoModelForSeq2SeqLM if trial["recipe"] == "seq2seq" else transformers.AutoModelForCausalLM
     options = {"dtype": "float32", **trial["setting"].get("model", {})}
     model = kind.from_pretrained(trial["model"], **options)
-    torch.manual_seed(42)
+    torch.manual_seed(trial["seed"])
     lora = trial["lora"] and LoraConfig(
         r=trial["lora"]["r"], lora_alpha=trial["lora"]["alpha"], target_modules="all-linear", task_type="CAUSAL_LM"
     )

@@ -10,7 +10,6 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from tuneloop.config import yaml
-from tuneloop.files import remove
 
 SMOL, FLAN, LORA = "HuggingFaceTB/SmolLM2-135M", "google/flan-t5-small", {"r": 16, "alpha": 32}
 NAME, TUNELOOP = "bench", [sys.executable, "-m", "tuneloop"]
@@ -23,16 +22,10 @@ PREFERENCES = {"train": "preferences/instruction-data-with-preference.json", "ma
 
 def create(folder: Path, data: Path, pipeline: dict[str, Any]) -> Path:
     """`data.train` is taken from the folder `data`."""
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     located = pipeline | {"data": pipeline["data"] | {"train": str(data / pipeline["data"]["train"])}}
     (folder / "params.yaml").write_text(yaml.dump({"pipelines": {NAME: located}}))
     return folder
-
-
-def forget(project: Path) -> None:
-    """So that all stages run again."""
-    for folder in (".tuneloop", "artifacts"):
-        remove(project / folder)
 
 
 class Done(NamedTuple):

@@ -12,12 +12,12 @@ from benchmarks.speed import projects
 from benchmarks.speed.projects import CODEGEN, FLAN, LORA, NAME, PREFERENCES, SCITLDR, SMOL, TUNELOOP, spread, verdict
 from tuneloop.config.params import Params
 from tuneloop.data.token_files import Examples
-from tuneloop.launch.local import allocator
+from tuneloop.launch.local import NVIDIA_DRIVER, allocator
 from tuneloop.training.job import Summary
 from tuneloop.training.schedule import Schedule
 
-WARM_UP, TIMED = 1, 2
-OURS, BEST = "tuneloop", "at its best"
+WARM_UP, TIMED, LONGER = 1, 2, 15
+OURS, SMALL = "tuneloop", "… with `micro_batch_size: 2`"
 LEAN = {"gradient_checkpointing": False}
 # On a CPU, a few rows at a time need little padding, and beat `padding_free` in both time and memory.
 ROW_BY_ROW = {"at_once": 1, "arguments": LEAN, "model": {"attn_implementation": "eager", "dtype": "bfloat16"}}
@@ -48,26 +48,28 @@ CASES = {
 
 
 class Round(NamedTuple):
-    seconds: list[float]
+    speed: float
     losses: list[float]
     peak: int
 
 
-def create(case: Case, data: Path, folder: Path) -> Path:
+def create(case: Case, data: Path, folder: Path, seed: int = 0, timed: int = TIMED, **launch: int) -> Path:
+    train = {"steps": WARM_UP + timed, "batch_size": 8, "lr_schedule": "constant", "warmup": 0, "seed": seed}
     pipeline = {
         "recipe": case.recipe,
         "model": {"name": case.model, "lora": case.lora},
         "data": case.data | {"validation_fraction": 0},
-        "train": {"steps": WARM_UP + TIMED, "batch_size": 8, "lr_schedule": "constant", "warmup": 0},
+        "train": train,
+        "launch": launch,
     }
     return projects.create(folder, data, pipeline)
 
 
 def ours(project: Path) -> Round:
-    projects.forget(project)
     projects.run(*TUNELOOP, "stage", "train", NAME, cwd=project)
     steps = Summary.read(project / f"artifacts/{NAME}/training.json").history.steps
-    return Round([step.seconds for step in steps], [step.loss for step in steps], steps[-1].peak_memory)
+    speed = sum(step.tokens for step in steps[WARM_UP:]) / sum(step.seconds for step in steps[WARM_UP:])
+    return Round(speed, [step.loss for step in steps], steps[-1].peak_memory)
 
 
 def trial_of(case: Case, project: Path) -> dict[str, Any]:
@@ -79,6 +81,7 @@ def trial_of(case: Case, project: Path) -> dict[str, Any]:
         "recipe": case.recipe,
         "model": case.model,
         "lora": case.lora,
+        "seed": train.seed,
         "learning_rate": train.learning_rate,
         "precision": history.launches[0].precision,
         "tokens": sum(step.tokens for step in history.steps[WARM_UP:]),
@@ -89,7 +92,15 @@ def trial_of(case: Case, project: Path) -> dict[str, Any]:
 def theirs(trial: dict[str, Any], setting: dict[str, Any], project: Path, **environment: str) -> Round:
     if trial["precision"] != "bf16":
         setting = setting | {"model": setting.get("model", {}) | {"dtype": "float32"}}
-    return Round(**projects.ask("peers", trial | {"setting": setting}, project, **environment))
+    found = projects.ask("peers", trial | {"setting": setting}, project, **environment)
+    return Round(trial["tokens"] / sum(found["seconds"][WARM_UP:]), found["losses"], found["peak"])
+
+
+def best_of(case: Case) -> tuple[str, dict[str, Any]]:
+    """No setting has been searched for on a GPU, where a CPU's best would be slow."""
+    if NVIDIA_DRIVER.exists():
+        return f"{case.peer} without gradient checkpointing", {"arguments": LEAN}
+    return f"{case.peer} at its best", case.best
 
 
 @cache
@@ -97,49 +108,65 @@ def peak_rate(precision: str) -> float:
     return float(projects.run(sys.executable, "-m", f"{__package__}.arithmetic", "peak", precision).output)
 
 
-def measure(name: str, data: Path, scratch: Path, rounds: int) -> bool:
-    case = CASES[name]
-    project, best = create(case, data, scratch / name), f"{case.peer} {BEST}"
-    peers = {
-        f"{case.peer} at its defaults": ({}, {}),
-        **({} if case.recipe == "dpo" else {"A plain padded loop": ({"loop": True}, {})}),
-        best: (case.best, {}),
-        "… with tuneloop's allocator settings": (case.best, allocator("auto")),
-    }
-    found: dict[str, list[Round]] = {contender: [] for contender in (*peers, OURS)}
-    for _ in range(rounds):
-        found[OURS].append(ours(project))
-        trial = trial_of(case, project)
-        for contender, (setting, environment) in peers.items():
-            found[contender].append(theirs(trial, setting, project, **environment))
-
-    (project / "trial.json").write_text(json.dumps(trial | {"batches": trial["batches"][WARM_UP:]}))
-    needed = float(
-        projects.run(sys.executable, "-m", f"{__package__}.arithmetic", "needed", project / "trial.json").output
-    )
-    rate = peak_rate(trial["precision"])
-    speeds = {who: [trial["tokens"] / sum(each.seconds[WARM_UP:]) for each in found[who]] for who in found}
-    peaks = {who: [each.peak / 1e9 for each in found[who]] for who in found}
-    losses = {who: median(each.losses[-1] for each in found[who]) for who in found}
-    means = {who: median(fmean(each.losses) for each in found[who]) for who in found}
-    shares = {who: needed / trial["tokens"] * median(speeds[who]) / rate for who in found}
-    print(f"\n{name}, in {trial['precision']}, where the peak is {rate / 1e9:,.0f} GFLOP/s\n")
+def report(name: str, found: dict[str, list[Round]], trials: list[dict[str, Any]], project: Path) -> None:
+    timed = trials[0] | {"batches": [batch for trial in trials for batch in trial["batches"][WARM_UP:]]}
+    (file := project / "trial.json").write_text(json.dumps(timed))
+    needed = float(projects.run(sys.executable, "-m", f"{__package__}.arithmetic", "needed", file).output)
+    rate, for_a_token = peak_rate(timed["precision"]), needed / sum(trial["tokens"] for trial in trials)
+    print(f"\n{name}, in {timed['precision']}, where the peak is {rate / 1e9:,.0f} GFLOP/s\n")
     projects.table(
-        ["", "Tokens/s", "Peak GB", "Last loss", "Mean loss", "Of the peak"],
+        ["", "Tokens/s", "Peak GB", "Last loss", "Of the peak"],
         *(
             [
                 who,
-                spread(speeds[who]),
-                spread(peaks[who], ".2f"),
-                f"{losses[who]:.4f}",
-                f"{means[who]:.4f}",
-                f"{shares[who]:.0%}",
+                spread([each.speed for each in rounds]),
+                spread([each.peak / 1e9 for each in rounds], ".2f"),
+                f"{fmean(each.losses[-1] for each in rounds):.4f}",
+                f"{for_a_token * median(each.speed for each in rounds) / rate:.0%}",
             ]
-            for who in found
+            for who, rounds in found.items()
         ),
     )
-    met = [verdict("speed", median(speeds[OURS]) / median(speeds[best]), "≥", case.speed)]
+
+
+def judge(case: Case, own: list[Round], best: list[Round]) -> bool:
+    """Each round is held against the peer's round on the same rows."""
+    pairs = list(zip(own, best, strict=True))
+    met = [verdict("speed", median(a.speed / b.speed for a, b in pairs), "≥", case.speed)]
     if case.memory:
-        met.append(verdict("memory", median(peaks[OURS]) / median(peaks[best]), "≤", case.memory))
-        met.append(verdict("difference in loss, in per cent", 100 * abs(losses[OURS] / losses[best] - 1), "≤", 1))
+        apart = max(abs(a.losses[-1] / b.losses[-1] - 1) for a, b in pairs)
+        met.append(verdict("memory", median(a.peak / b.peak for a, b in pairs), "≤", case.memory))
+        met.append(verdict("difference in loss, in per cent", 100 * apart, "≤", 1))
     return all(met)
+
+
+def measure(name: str, data: Path, scratch: Path, rounds: int) -> bool:
+    """Each round has its own seed, and so its own rows."""
+    case, project = CASES[name], scratch / name
+    best, setting = best_of(case)
+    peers = {
+        f"{case.peer} at its defaults": ({}, {}),
+        **({} if case.recipe == "dpo" else {"A plain padded loop": ({"loop": True}, {})}),
+        best: (setting, {}),
+        "… with tuneloop's allocator settings": (setting, allocator("auto")),
+    }
+    found: dict[str, list[Round]] = {who: [] for who in (*peers, OURS, *[SMALL] * bool(case.memory))}
+    trials = []
+    for seed in range(rounds):
+        found[OURS].append(ours(create(case, data, project, seed)))
+        trials.append(trial_of(case, project))
+        for who, (setting, environment) in peers.items():
+            found[who].append(theirs(trials[-1], setting, project, **environment))
+        if case.memory:
+            found[SMALL].append(ours(create(case, data, scratch / f"{name}-{seed}", seed, micro_batch_size=2)))
+    report(name, found, trials, project)
+    return judge(case, found[OURS], found[best])
+
+
+def measure_longer(name: str, data: Path, scratch: Path, rounds: int) -> bool:
+    """`sft-lora` once, for long enough that a wrong gradient or a growing heap would show."""
+    case = CASES["sft-lora"]
+    (best, setting), own = best_of(case), ours(project := create(case, data, scratch / name, timed=LONGER))
+    peer = theirs(trial := trial_of(case, project), setting, project)
+    report(name, {best: [peer], OURS: [own]}, [trial], project)
+    return judge(case, [own], [peer])

@@ -25,7 +25,7 @@ ADDED = {
     "packing": "No padding, and attention by row",
     "sharing": "Shared prefixes once",
     "layers": "Leaner norms, gates and adapters",
-    "compile": "`torch.compile` on norms and gates, in place of those",
+    "compile": "`torch.compile` for the norms and gates instead",
 }
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -44,6 +44,7 @@ class Variant(CausalObjective):
                     part.compile(dynamic=True)
         elif "layers" in self.added:
             quicken(network)
+        if "layers" in self.added:
             quicken_adapters(network)
 
     def lay_out(self, network: Any, rows: Any, sources: Any = ()) -> Pass:
