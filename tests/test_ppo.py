@@ -106,7 +106,7 @@ def test_a_policy_learns_is_promoted_and_reported(lab):
 def test_a_policy_that_collapses_into_praise_is_rejected(lab):
     lab.on_rewards("return response.count('Good')").set(
         ppo={"beta": 0, "response_length": 8, "passes": 4, "minibatch_size": 32},
-        train={"steps": 14, "batch_size": 64, "learning_rate": 0.02, "validation_steps": 99},
+        train={"steps": 24, "batch_size": 64, "learning_rate": 0.02, "validation_steps": 99},
         launch={"micro_batch_size": 32},
     )
     result = lab.run()

@@ -85,7 +85,7 @@ def _subclass(kind: type, forward: Callable[..., Tensor]) -> type:
     return type(kind.__name__, (kind,), {"forward": forward})
 
 
-def override(layer: nn.Module, forward: Callable[..., Tensor]) -> None:
+def override(layer: Any, forward: Callable[..., Tensor]) -> None:
     """By its class, since a method that is bound to the layer would keep its weights alive after the model is gone."""
     layer.__class__ = _subclass(layer.__class__, forward)
 
