@@ -140,7 +140,7 @@ def judge(case: Case, own: list[Round], best: list[Round]) -> bool:
     return all(met)
 
 
-def measure(name: str, data: Path, scratch: Path, rounds: int) -> bool:
+def measure(name: str, data: Path, scratch: Path, rounds: int, brief: bool = False) -> bool:
     """Each round has its own seed, and so its own rows."""
     case, project = CASES[name], scratch / name
     best, setting = best_of(case)
@@ -150,6 +150,7 @@ def measure(name: str, data: Path, scratch: Path, rounds: int) -> bool:
         best: (setting, {}),
         "… with tuneloop's allocator settings": (setting, allocator("auto")),
     }
+    peers = {best: peers[best]} if brief else peers
     found: dict[str, list[Round]] = {who: [] for who in (*peers, OURS, *[SMALL] * bool(case.memory))}
     trials = []
     for seed in range(rounds):
