@@ -21,7 +21,7 @@ parser.add_argument("data", type=Path, metavar="DATA", help="the folder that doc
 parser.add_argument("cases", nargs="*", metavar="CASE", help=f"all by default: {', '.join(CASES)}")
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--brief", action="store_true", help="of the peers in training, run only the best")
-given = parser.parse_args()
+given = parser.parse_intermixed_args()
 if unknown := [name for name in given.cases if name not in CASES]:
     parser.error(f"there is no case {unknown[0]!r}. Choose from: {', '.join(CASES)}")
 if not given.data.is_dir():
