@@ -3,30 +3,34 @@
 import argparse
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from benchmarks.speed import gains, generation, overhead, training
 
-CASES = {
-    **dict.fromkeys(training.CASES, training.measure),
-    "longer": training.measure_longer,
-    **dict.fromkeys(generation.CASES, generation.measure),
-    "gains": gains.measure,
-    "overhead": overhead.measure,
-}
+
+def cases(brief: bool = False) -> dict[str, Callable[[str, Path, Path, int], bool]]:
+    return {
+        **dict.fromkeys(training.CASES, partial(training.measure, brief=brief)),
+        "longer": training.measure_longer,
+        **dict.fromkeys(generation.CASES, generation.measure),
+        "gains": gains.measure,
+        "overhead": overhead.measure,
+    }
+
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
 parser.add_argument("data", type=Path, metavar="DATA", help="the folder that docs/benchmarks.md describes")
-parser.add_argument("cases", nargs="*", metavar="CASE", help=f"all by default: {', '.join(CASES)}")
+parser.add_argument("cases", nargs="*", metavar="CASE", help=f"all by default: {', '.join(cases())}")
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--brief", action="store_true", help="of the peers in training, run only the best")
 given = parser.parse_intermixed_args()
+CASES = cases(given.brief)
 if unknown := [name for name in given.cases if name not in CASES]:
     parser.error(f"there is no case {unknown[0]!r}. Choose from: {', '.join(CASES)}")
 if not given.data.is_dir():
     parser.error(f"{given.data} is not a folder. docs/benchmarks.md says what it must hold")
-CASES |= dict.fromkeys(training.CASES, partial(training.measure, brief=given.brief))
 with tempfile.TemporaryDirectory() as scratch:
     met = [CASES[name](name, given.data.resolve(), Path(scratch), given.rounds) for name in given.cases or CASES]
 sys.exit(not all(met))

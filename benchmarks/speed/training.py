@@ -156,8 +156,8 @@ def measure(name: str, data: Path, scratch: Path, rounds: int, brief: bool = Fal
     for seed in range(rounds):
         found[OURS].append(ours(create(case, data, project, seed)))
         trials.append(trial_of(case, project))
-        for who, (setting, environment) in peers.items():
-            found[who].append(theirs(trials[-1], setting, project, **environment))
+        for who, (chosen, environment) in peers.items():
+            found[who].append(theirs(trials[-1], chosen, project, **environment))
         if case.memory:
             found[SMALL].append(ours(create(case, data, scratch / f"{name}-{seed}", seed, micro_batch_size=2)))
     report(name, found, trials, project)

@@ -36,10 +36,8 @@ def batched_generate(network: Any, prompter: Prompter, prompts: list[list[int]],
 
 
 def main() -> None:
-    trial, device = (
-        json.loads(Path(sys.argv[1]).read_bytes()),
-        torch.device("cuda" if torch.cuda.is_available() else "cpu"),
-    )
+    trial = json.loads(Path(sys.argv[1]).read_bytes())
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     folder = Path(trial["model"])
     prompter = Prompter(Spec.read(folder), AutoTokenizer.from_pretrained(folder))
     network = auto_class(prompter.spec.encoder_decoder).from_pretrained(folder, dtype=serving_dtype(device)).to(device)
