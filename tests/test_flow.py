@@ -15,12 +15,15 @@ pytestmark = pytest.mark.usefixtures("prefect")
 
 
 def latest_tasks():
-    """The state and number of tries of each task in the latest flow run."""
+    """The state and number of tries of each task in the latest flow run.
+
+    The server stores a task run before its state, so `run.state` is None for a moment.
+    """
     EventsWorker.drain_all()
     with get_client(sync_client=True) as client:
         flow_run = max(client.read_flow_runs(), key=lambda run: run.created)
         runs = [run for run in client.read_task_runs() if run.flow_run_id == flow_run.id]
-    return {run.name.rpartition("-")[0]: (run.state.name, run.run_count) for run in runs}
+    return {run.name.rpartition("-")[0]: (run.state_name, run.run_count) for run in runs}
 
 
 def test_a_second_run_hits_prefects_cache_until_the_output_is_gone(lab):

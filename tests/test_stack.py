@@ -25,7 +25,9 @@ def test_a_worker_trains_registers_and_publishes(lab, tmp_path, monkeypatch):
         assert httpx.post(f"{worker['PREFECT_API_URL']}/flows/filter").status_code == 401
         shell("tuneloop", "schedule", "--work-pool", "tuneloop", "--now", cwd=lab.root, env=worker)
         with SyncPrefectClient(worker["PREFECT_API_URL"], auth_string=worker["PREFECT_API_AUTH_STRING"]) as prefect:
-            [tick] = eventually(lambda: [run for run in prefect.read_flow_runs() if run.state.is_final()], 300, pause=2)
+            [tick] = eventually(
+                lambda: [run for run in prefect.read_flow_runs() if run.state and run.state.is_final()], 300, pause=2
+            )
         assert tick.state.name == "Promoted", (tmp_path / "worker.log").read_text()
 
         for name in (name for name in worker if name.startswith(("AWS_", "MLFLOW_"))):
