@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from prefect.settings import PREFECT_API_URL, PREFECT_HOME, get_current_settings
 
 from tuneloop.console import redact
 from tuneloop.errors import TransientError
-from tuneloop.launch.launchers import free_port, is_listening
+from tuneloop.launch.launchers import START, free_port, is_listening
 from tuneloop.launch.tether import Tethered
 from tuneloop.project import Project
 
@@ -43,8 +43,13 @@ def session(project: Path | str = ".") -> Iterator[None]:
 
 
 @contextmanager
-def connected(project: Project | None, role: Mapping[str, str], port: int | None = None) -> Iterator[Tethered | None]:
-    """Gives the project's own server, or None where one is configured."""
+def connected(
+    project: Project | None,
+    role: Mapping[str, str],
+    port: int | None = None,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> Iterator[Tethered | None]:
+    """Gives the project's own server, or None where one is configured. `meanwhile` is called while its own starts."""
     with ExitStack() as stack:
         server = None
         if url := get_current_settings().api.url:
@@ -52,14 +57,16 @@ def connected(project: Project | None, role: Mapping[str, str], port: int | None
                 raise TransientError(redact(f"Prefect at {url} does not answer: {problem}. Check PREFECT_API_URL."))
         else:
             assert project
-            server = stack.enter_context(_own_server(project, role, port))
+            server = stack.enter_context(_own_server(project, role, port, meanwhile))
         stack.callback(APILogWorker.drain_all)
         stack.callback(EventsWorker.drain_all)
         yield server
 
 
 @contextmanager
-def _own_server(project: Project, role: Mapping[str, str], port: int | None) -> Iterator[Tethered]:
+def _own_server(
+    project: Project, role: Mapping[str, str], port: int | None, meanwhile: Callable[[], None]
+) -> Iterator[Tethered]:
     home = project.state / "prefect"
     home.mkdir(exist_ok=True)
     with ExitStack() as stack:
@@ -71,6 +78,7 @@ def _own_server(project: Project, role: Mapping[str, str], port: int | None) -> 
             stack.callback(server.stop)
             url = f"http://127.0.0.1:{port}/api"
             stack.enter_context(temporary_settings({PREFECT_API_URL: url, PREFECT_HOME: home}))
+            meanwhile()
             deadline = time.monotonic() + START_SECONDS
             while not is_listening(port):
                 if server.wait(0.05) is not None or time.monotonic() > deadline:
@@ -80,7 +88,7 @@ def _own_server(project: Project, role: Mapping[str, str], port: int | None) -> 
 
 def _command(port: int) -> list[str]:
     app = ["--factory", "prefect.server.api.server:create_app", "--lifespan=on", "--log-level=error"]
-    return [sys.executable, "-m", "uvicorn", *app, "--host=127.0.0.1", f"--port={port}"]
+    return [sys.executable, "-m", START, "uvicorn", *app, "--host=127.0.0.1", f"--port={port}"]
 
 
 def _environment(home: Path) -> dict[str, str]:

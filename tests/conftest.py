@@ -95,7 +95,7 @@ def prefect_server(tmp_path_factory):
         [process] = [
             child
             for child in set(psutil.Process().children(recursive=True)) - earlier
-            if child.cmdline()[2:3] == ["uvicorn"]
+            if child.cmdline()[3:4] == ["uvicorn"]
         ]
         with root_settings_context():
             yield SimpleNamespace(api=settings.api, home=settings.home, process=process)

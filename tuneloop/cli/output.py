@@ -1,5 +1,6 @@
 """What every command shares: results on stdout, all else on stderr, and short errors."""
 
+import atexit
 import gc
 import io
 import json
@@ -45,6 +46,8 @@ class Commands(click.Group):
             os.environ.setdefault(name, value)
         # Most of a short command is importing, and an eighth of that is the collector looking for garbage in vain.
         gc.set_threshold(50_000)
+        # Python would spend seconds on freeing their objects one by one as it exits.
+        atexit.register(gc.freeze)
         show_log()
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")

@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Sequence
+from importlib import import_module
 
 import click
 
@@ -51,13 +53,15 @@ def run(
 
     end_in_order_on_sigterm()
     os.environ.setdefault("PREFECT_HOME", str(project.state / "prefect"))
-    from tuneloop.cli.tables import show_result
-    from tuneloop.flows import retrain, session
-    from tuneloop.stages.result import Result, Skipped
+    from tuneloop.flows.server import TEMPORARY, connected
 
-    outcomes: dict[str, Result | Skipped | dict[str, str]] = {}
-    statuses = []
-    with session(project.root):
+    with connected(project, TEMPORARY, meanwhile=lambda: _get_ready(project, selected)):
+        from tuneloop.cli.tables import show_result
+        from tuneloop.flows import retrain
+        from tuneloop.stages.result import Result, Skipped
+
+        outcomes: dict[str, Result | Skipped | dict[str, str]] = {}
+        statuses = []
         for name in selected:
             try:
                 result = retrain(name, project=project.root, overrides=overrides, force=force, promote=promote)
@@ -79,6 +83,13 @@ def run(
     if as_json:
         print_json(outcomes)
     click.get_current_context().exit(min(statuses, default=0))
+
+
+def _get_ready(project: Project, names: Sequence[str]) -> None:
+    """Load what the run is sure to need. That is torch too for a pipeline that has not run, and for no other."""
+    import_module("tuneloop.flows.retraining")
+    if not all(project.artifacts(name).exists() for name in names):
+        import_module("tuneloop.data.preparation")
 
 
 def _lacks_champion(outcome: object) -> bool:
