@@ -27,6 +27,7 @@ def test_slots_write_what_transformers_does(kind, temperature, monkeypatch):
     A random model's likeliest token seldom depends on its context, so the samples are what shows a fault.
     """
     monkeypatch.setattr(slots, "SPARE", 1)
+    monkeypatch.setattr(slots, "NEIGHBOURS", 3)
     fast = generator(kind, attn_implementation="eager")
     plain = network(kind, initializer_range=0.5, attn_implementation="eager")
     plain.load_state_dict(fast.network.state_dict())
@@ -54,6 +55,15 @@ def test_nothing_is_computed_for_a_finished_row_or_a_shared_start():
     model.generation_config.eos_token_id = []
     list(continuations(model, [[5, 6, 7, 8], [5, 6, 7, 9], [5, 6, 10]], [4, 2, 1], Decoding()))
     assert seen == [6, 2, 1, 1]
+
+
+def test_every_slot_is_filled_before_a_step_however_few_prompts_a_pass_reads(monkeypatch):
+    monkeypatch.setattr(slots, "READ_AT_ONCE", 1)
+    model, seen = generator("llama").network, []
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: seen.append(out.shape[:-1].numel()))
+    model.generation_config.eos_token_id = []
+    list(continuations(model, [[5, 6, 7]] * 8, [2] * 8, Decoding(batch_size=8)))
+    assert seen == [3] * 8 + [8]
 
 
 @pytest.mark.parametrize("beams", [1, 3])

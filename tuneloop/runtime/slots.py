@@ -20,6 +20,8 @@ READ_AT_ONCE = 2048
 """Tokens of new prompts in one pass, unless one prompt has more."""
 SPARE = 32
 """Tokens that a slot has room for beyond those it needs, at least."""
+NEIGHBOURS = 16
+"""Slots that a CPU attends to together. It is held up by reading their keys, so it stops at the longest of them."""
 
 
 @dataclass
@@ -85,6 +87,13 @@ class Step(Layout):
         lengths = [len(draft.prompt) for draft in drafts]
         self.unread = torch.arange(max(lengths), device=device) >= self.ids.new_tensor(lengths)[:, None]
         self.masks: dict[object, Tensor] = {}
+        size = NEIGHBOURS if device.type == "cpu" else len(drafts)
+        groups = [slice(start, start + size) for start in range(0, len(drafts), size)]
+        self.groups = {
+            True: [(rows, max(positions[rows]) + 1) for rows in groups],
+            False: [(rows, max(lengths[rows])) for rows in groups],
+        }
+        """Some slots and how many keys they have, in a causal layer and in one that reads the encoder."""
 
     def inputs(self, network: Any, hooks: ExitStack) -> dict[str, Any]:
         if not self.encoded:
@@ -105,15 +114,14 @@ class Step(Layout):
         held = self.slots.of(layer, key, added.shape[-1])
         if layer.is_causal:
             held[:, self.rows.to(key.device), :, self.positions.to(key.device)] = torch.stack([key, value], 1)
-        keys, values = held[:, : len(query), :, : added.shape[-1]]
         added = added if scoring.bias is None else added + scoring.bias.to(added)
         # The heads that share a key are taken for so many queries.
-        grouped = query.reshape(len(query), keys.shape[1], -1, query.shape[2])
-        if scoring.softcap:
-            attended = scoring.weights(grouped @ keys.mT * scoring.scale, added) @ values
-        else:
-            attended = nn.functional.scaled_dot_product_attention(grouped, keys, values, added, scale=scoring.scale)
-        return torch.as_tensor(attended).reshape(query.shape)
+        grouped, held = query.reshape(len(query), key.shape[1], -1, query.shape[2]), held[:, : len(query)]
+        attended = [
+            _attend(grouped[rows], held[:, rows, :, :keys], added[rows, :, :, :keys], scoring)
+            for rows, keys in self.groups[layer.is_causal]
+        ]
+        return torch.cat(attended).reshape(query.shape)
 
     def _mask(self, query: Tensor, causal: bool, window: int | None) -> Tensor:
         if (kind := (causal, window, query.device)) not in self.masks:
@@ -123,13 +131,20 @@ class Step(Layout):
         return self.masks[kind]
 
 
+def _attend(query: Tensor, held: Tensor, added: Tensor, scoring: Scoring) -> Tensor:
+    keys, values = held
+    if scoring.softcap:
+        return scoring.weights(query @ keys.mT * scoring.scale, added) @ values
+    return nn.functional.scaled_dot_product_attention(query, keys, values, added, scale=scoring.scale)
+
+
 def write(network: Any, drafts: Sequence[Draft], decoding: Decoding) -> Iterator[Draft]:
     """Each draft as it is finished. The network must be packed."""
     stops, slots = set(network.generation_config.eos_token_id), Slots(min(decoding.batch_size, len(drafts)))
-    waiting, active = deque(drafts), list[Draft]()
+    waiting, active, reading = deque(drafts), list[Draft](), True
     while waiting or active:
-        # Prompts are read several at a time, so that they share what they start with.
-        if waiting and len(active) <= slots.count * 3 // 4:
+        # Prompts are read several at a time, so that they share what they start with, and until no slot is free.
+        if reading := bool(waiting) and len(active) <= (slots.count - 1 if reading else slots.count * 3 // 4):
             extended = _admitted(waiting, slots.count - len(active))
             logits = _read(network, slots, len(active), [draft.prompt for draft in extended])
             active += extended

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from tuneloop.base_model import Pretrained
 from tuneloop.config.schema import LoraParams
 from tuneloop.errors import ParamsError, suggest
+from tuneloop.libraries import hidden
 from tuneloop.loading import load_network, load_with_new_head
 from tuneloop.runtime import Spec
 from tuneloop.scratch import with_weights
@@ -45,6 +46,7 @@ def _initialise(network: Any, layers: list[str], seed: int) -> None:
                 weight.zero_()
 
 
+@hidden("bitsandbytes")
 def add_lora(model: Any, lora: LoraParams, seed: int) -> Any:
     """A scorer's head is trained whole."""
     import peft

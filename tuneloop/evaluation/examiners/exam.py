@@ -26,7 +26,7 @@ from tuneloop.runtime import Decoding, Generation, Generator, Prompter, in_batch
 from tuneloop.runtime.packing import can_pack
 
 SEED = 0
-WRITTEN_AT_ONCE = 4
+WRITTEN_AT_ONCE = 8
 """Micro-batches. Writing keeps nothing for a backward pass."""
 
 
