@@ -16,10 +16,10 @@ class Case(NamedTuple):
     rows: int
     tokens: int
     batch: int
-    """For `generate`, which also gets tuneloop's allocator settings."""
+    """The quickest found for `generate`, which also gets tuneloop's allocator settings."""
 
 
-CASES = {"generate-seq2seq": Case("seq2seq", 96, 48, 32), "generate-sft": Case("sft-lora", 64, 96, 32)}
+CASES = {"generate-seq2seq": Case("seq2seq", 96, 48, 32), "generate-sft": Case("sft-lora", 64, 96, 64)}
 
 
 def measure(name: str, data: Path, scratch: Path, rounds: int) -> bool:

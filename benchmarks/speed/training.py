@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import defaultdict
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
@@ -16,13 +17,13 @@ from tuneloop.launch.local import NVIDIA_DRIVER, allocator
 from tuneloop.training.job import Summary
 from tuneloop.training.schedule import Schedule
 
-WARM_UP, TIMED, LONGER = 1, 2, 15
+WARM_UP, TIMED, LONGER = 2, 3, 15
+"""An optimiser makes its state as the first step ends, so the second still grows the heap."""
 OURS, SMALL = "tuneloop", "… with `micro_batch_size: 2`"
 LEAN = {"gradient_checkpointing": False}
-# On a CPU, a few rows at a time need little padding, and beat `padding_free` in both time and memory.
-ROW_BY_ROW = {"at_once": 1, "arguments": LEAN, "model": {"attn_implementation": "eager", "dtype": "bfloat16"}}
-PAIRS = ROW_BY_ROW | {"at_once": 4, "arguments": LEAN | {"precompute_ref_log_probs": True}}
 IN_FULL = {"arguments": LEAN, "model": {"attn_implementation": "eager"}}
+ADAPTED = {"arguments": LEAN, "model": {"attn_implementation": "eager", "dtype": "bfloat16"}}
+PAIRS = ADAPTED | {"arguments": LEAN | {"precompute_ref_log_probs": True}}
 
 
 @dataclass(frozen=True)
@@ -34,16 +35,18 @@ class Case:
     peer: str
     best: dict[str, Any]
     """The quickest setting found for the peer on a CPU. Weights are in bf16 only where that is the precision."""
+    at_once: dict[str, int]
+    """Its rows in a pass, by precision. A few need little padding, and beat `padding_free` in both time and memory."""
     speed: float
     memory: float | None = None
     """The targets, as ratios to the peer at its best."""
 
 
 CASES = {
-    "sft-lora": Case("sft", SMOL, LORA, CODEGEN, "TRL", ROW_BY_ROW, 3, 0.6),
-    "sft-full": Case("sft", SMOL, None, CODEGEN, "TRL", IN_FULL | {"at_once": 2}, 2.5),
-    "dpo": Case("dpo", SMOL, LORA, PREFERENCES, "TRL", PAIRS, 2.5),
-    "seq2seq": Case("seq2seq", FLAN, None, SCITLDR, "Seq2SeqTrainer", IN_FULL | {"at_once": 4}, 1.5),
+    "sft-lora": Case("sft", SMOL, LORA, CODEGEN, "TRL", ADAPTED, {"fp32": 1, "bf16": 2}, 3, 0.6),
+    "sft-full": Case("sft", SMOL, None, CODEGEN, "TRL", IN_FULL, {"fp32": 2, "bf16": 2}, 2.5),
+    "dpo": Case("dpo", SMOL, LORA, PREFERENCES, "TRL", PAIRS, {"fp32": 4, "bf16": 2}, 2.5),
+    "seq2seq": Case("seq2seq", FLAN, None, SCITLDR, "Seq2SeqTrainer", IN_FULL, {"fp32": 4, "bf16": 8}, 1.5),
 }
 
 
@@ -96,11 +99,11 @@ def theirs(trial: dict[str, Any], setting: dict[str, Any], project: Path, **envi
     return Round(trial["tokens"] / sum(found["seconds"][WARM_UP:]), found["losses"], found["peak"])
 
 
-def best_of(case: Case) -> tuple[str, dict[str, Any]]:
+def best_of(case: Case, precision: str) -> tuple[str, dict[str, Any]]:
     """No setting has been searched for on a GPU, where a CPU's best would be slow."""
     if NVIDIA_DRIVER.exists():
         return f"{case.peer} without gradient checkpointing", {"arguments": LEAN}
-    return f"{case.peer} at its best", case.best
+    return f"{case.peer} at its best", case.best | {"at_once": case.at_once[precision]}
 
 
 @cache
@@ -140,34 +143,40 @@ def judge(case: Case, own: list[Round], best: list[Round]) -> bool:
     return all(met)
 
 
-def measure(name: str, data: Path, scratch: Path, rounds: int, brief: bool = False) -> bool:
-    """Each round has its own seed, and so its own rows."""
-    case, project = CASES[name], scratch / name
-    best, setting = best_of(case)
+def peers_of(case: Case, precision: str, brief: bool) -> dict[str, tuple[dict[str, Any], dict[str, str]]]:
+    """The setting and the environment of each."""
+    best, setting = best_of(case, precision)
     peers = {
         f"{case.peer} at its defaults": ({}, {}),
         **({} if case.recipe == "dpo" else {"A plain padded loop": ({"loop": True}, {})}),
         best: (setting, {}),
         "… with tuneloop's allocator settings": (setting, allocator("auto")),
     }
-    peers = {best: peers[best]} if brief else peers
-    found: dict[str, list[Round]] = {who: [] for who in (*peers, OURS, *[SMALL] * bool(case.memory))}
-    trials = []
+    return {best: peers[best]} if brief else peers
+
+
+def measure(name: str, data: Path, scratch: Path, rounds: int, brief: bool = False) -> bool:
+    """Each round has its own seed, and so its own rows."""
+    case, project = CASES[name], scratch / name
+    found, trials = defaultdict[str, list[Round]](list), []
     for seed in range(rounds):
-        found[OURS].append(ours(create(case, data, project, seed)))
-        trials.append(trial_of(case, project))
-        for who, (chosen, environment) in peers.items():
-            found[who].append(theirs(trials[-1], chosen, project, **environment))
+        own = ours(create(case, data, project, seed))
+        trials.append(trial := trial_of(case, project))
+        for who, (chosen, environment) in peers_of(case, trial["precision"], brief).items():
+            found[who].append(theirs(trial, chosen, project, **environment))
+        found[OURS].append(own)
         if case.memory:
             found[SMALL].append(ours(create(case, data, scratch / f"{name}-{seed}", seed, micro_batch_size=2)))
     report(name, found, trials, project)
-    return judge(case, found[OURS], found[best])
+    return judge(case, found[OURS], found[best_of(case, trial["precision"])[0]])
 
 
 def measure_longer(name: str, data: Path, scratch: Path, rounds: int) -> bool:
     """`sft-lora` once, for long enough that a wrong gradient or a growing heap would show."""
     case = CASES["sft-lora"]
-    (best, setting), own = best_of(case), ours(project := create(case, data, scratch / name, timed=LONGER))
-    peer = theirs(trial := trial_of(case, project), setting, project)
+    own = ours(project := create(case, data, scratch / name, timed=LONGER))
+    trial = trial_of(case, project)
+    best, setting = best_of(case, trial["precision"])
+    peer = theirs(trial, setting, project)
     report(name, {best: [peer], OURS: [own]}, [trial], project)
     return judge(case, [own], [peer])
