@@ -15,6 +15,7 @@ from tests.support.lab import tickets
 from tuneloop.errors import RunError, TransientError
 from tuneloop.launch.stopping import StopRequest
 from tuneloop.recipes.objectives.causal import CausalObjective
+from tuneloop.runtime import Generator
 from tuneloop.training import checkpoints as saving
 from tuneloop.training import worker
 from tuneloop.training.export import weights_sha256
@@ -60,6 +61,20 @@ def test_out_of_memory_shrinks_the_micro_batch_then_recomputes_and_keeps_the_bat
     [launch] = lab.train().history.launches
     assert (launch.micro_batch_size, launch.gradient_checkpointing) == (1, True)
     assert (lab.column("tokens"), lab.column("loss")) == (plain[0], pytest.approx(plain[1], rel=1e-4))
+
+
+def test_out_of_memory_shrinks_generation_to_one_row(lab, monkeypatch):
+    tried, complete = [], Generator.complete
+
+    def greedy(generator, prompts, decoding, *more):
+        tried.append(decoding.batch_size)
+        if decoding.batch_size > 1:
+            torch.empty(2**60, dtype=torch.uint8)
+        return complete(generator, prompts, decoding, *more)
+
+    monkeypatch.setattr(Generator, "complete", greedy)
+    assert lab.run("launch.micro_batch_size=16", "train.learning_rate=0.0123").promoted
+    assert tried[:5] == [128, 64, 16, 4, 1]
 
 
 def test_when_nothing_is_left_to_shrink_the_error_says_what_else_to_try(lab, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -147,6 +148,11 @@ def test_two_first_runs_at_once_from_a_git_install(source, tmp_path, models):
     assert [result.get("promoted") for result in results] == [True, True]
     assert sorted(result["stages"]["train"] for result in results) == ["cached", "ran"]
     assert json.loads(installed("dvc", "status", "--json", cwd=root).stdout) == {}
+
+    # An unchanged run needs no torch, even with a pipeline that has no artifacts, as one that is skipped has none.
+    shutil.rmtree(root / "artifacts/twin")
+    imported = re.findall(r"(?m)\| +(\w+)$", installed("python", "-Ximporttime", *command, cwd=root).stderr)
+    assert ("prefect" in imported, "torch" in imported) == (True, False)
 
 
 def tuneloop(*arguments):

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Sequence
 from importlib import import_module
 
 import click
@@ -55,7 +54,7 @@ def run(
     os.environ.setdefault("PREFECT_HOME", str(project.state / "prefect"))
     from tuneloop.flows.server import TEMPORARY, connected
 
-    with connected(project, TEMPORARY, meanwhile=lambda: _get_ready(project, selected)):
+    with connected(project, TEMPORARY, meanwhile=lambda: _get_ready(project, selected[0])):
         from tuneloop.cli.tables import show_result
         from tuneloop.flows import retrain
         from tuneloop.stages.result import Result, Skipped
@@ -85,10 +84,10 @@ def run(
     click.get_current_context().exit(min(statuses, default=0))
 
 
-def _get_ready(project: Project, names: Sequence[str]) -> None:
-    """Load what the run is sure to need. That is torch too for a pipeline that has not run, and for no other."""
+def _get_ready(project: Project, first: str) -> None:
+    """Load the flows, and torch too if the first pipeline has not run. A later one may be skipped in every run."""
     import_module("tuneloop.flows.retraining")
-    if not all(project.artifacts(name).exists() for name in names):
+    if not project.artifacts(first).exists():
         import_module("tuneloop.data.preparation")
 
 

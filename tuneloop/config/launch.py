@@ -186,7 +186,7 @@ class LaunchParams(Section):
     nodes: Count = Field(1, description="machines; with local, the others run `tuneloop join`")
     rendezvous: Text | None = Field(None, description="for those: this machine's host:port, as they reach it")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
-    micro_batch_size: Count = Field(8, description="most examples that a worker holds at once")
+    micro_batch_size: Count = Field(8, description="most examples that a worker trains on at once")
     threads: Count | None = Field(None, description="CPU threads for each worker; default: an equal share")
     devices_per_model: Count = Field(1, description="GPUs that one copy of the model spans in evaluation")
     hang_minutes: Positive = Field(30, description="workers that are silent this long are restarted")

@@ -27,7 +27,7 @@ from tuneloop.runtime.packing import can_pack
 
 SEED = 0
 WRITTEN_AT_ONCE = 8
-"""Micro-batches. Writing keeps nothing for a backward pass."""
+"""Micro-batches at most, as writing keeps nothing for a backward pass. Fewer of small ones, down to a single row."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ class Exam:
         encoder = RECIPES[job.recipe].encoder(self.prompter, int(min(generator.context, 2**31)), job.max_target_length)
         asked = [pair for pair in zip(self.rows, self.predictions, strict=True) if encoder.can_answer(pair[0])]
         prompts = [encoder.prompt(row) for row, _ in asked]
-        size, began = WRITTEN_AT_ONCE * job.launch.micro_batch_size, time.perf_counter()
-        decoding = Decoding(**job.evaluate.decoding, batch_size=size, seed=SEED)
+        held, began = job.launch.micro_batch_size, time.perf_counter()
+        decoding = Decoding(**job.evaluate.decoding, batch_size=held * min(held, WRITTEN_AT_ONCE), seed=SEED)
         made = generator.complete(
             prompts, decoding, lambda done: self.world.emit(Progress(done=done, total=len(asked)))
         )
