@@ -132,7 +132,7 @@ class Step(Layout):
 
 
 def _attend(query: Tensor, held: Tensor, added: Tensor, scoring: Scoring) -> Tensor:
-    keys, values = held
+    keys, values = held.unbind()
     if scoring.softcap:
         return scoring.weights(query @ keys.mT * scoring.scale, added) @ values
     return nn.functional.scaled_dot_product_attention(query, keys, values, added, scale=scoring.scale)
