@@ -43,7 +43,7 @@ class Case:
 
 
 CASES = {
-    "sft-lora": Case("sft", SMOL, LORA, CODEGEN, "TRL", ADAPTED, {"fp32": 1, "bf16": 2}, 3, 0.6),
+    "sft-lora": Case("sft", SMOL, LORA, CODEGEN, "TRL", ADAPTED, {"fp32": 2, "bf16": 2}, 3, 0.6),
     "sft-full": Case("sft", SMOL, None, CODEGEN, "TRL", IN_FULL, {"fp32": 2, "bf16": 2}, 2.5),
     "dpo": Case("dpo", SMOL, LORA, PREFERENCES, "TRL", PAIRS, {"fp32": 4, "bf16": 2}, 2.5),
     "seq2seq": Case("seq2seq", FLAN, None, SCITLDR, "Seq2SeqTrainer", IN_FULL, {"fp32": 4, "bf16": 8}, 1.5),
