@@ -30,7 +30,8 @@ def test_the_error_is_the_failing_ranks_own(lab, monkeypatch):
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "deepspeed", "accelerate"])
-def test_two_nodes_train_as_one(lab, start, launcher):
+def test_two_nodes_train_as_one(lab, start, launcher, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(temporary := tmp_path_factory.mktemp("temporary")))
     lab.train()
     alone = lab.column("loss")
     launch = {
@@ -44,6 +45,7 @@ def test_two_nodes_train_as_one(lab, start, launcher):
     [launched] = lab.train(force=True).history.launches
     assert (launched.processes, other.process.wait(60)) == (2, 0)
     assert lab.column("loss") == pytest.approx(alone, rel=1e-4)
+    assert not list(temporary.glob("torchelastic*"))
 
 
 def test_a_node_that_fails_to_start_fails_the_run_with_its_own_error(lab, start, monkeypatch):

@@ -7,6 +7,7 @@ import socket
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from tuneloop.config.launch import LaunchParams
 from tuneloop.launch.job import JobFolder
@@ -27,6 +28,11 @@ class Node:
             return "127.0.0.1", free_port()
         host, _, port = self.launch.rendezvous.rpartition(":")
         return host, int(port)
+
+    @property
+    def scratch(self) -> Path:
+        """For torch's own files. Left to itself, it makes a temporary folder at each start, and never removes it."""
+        return self.folder.path / f"torchrun-{self.rank}"
 
     def command(self, launcher: str, *options: str) -> list[str]:
         return [sys.executable, "-m", START, launcher, *options, "--module", START, self.module, str(self.folder.path)]
@@ -54,7 +60,8 @@ def torchrun(node: Node) -> list[str]:
             f"--master-addr={host}",
             f"--master-port={port}",
         ]
-    return node.command("torch.distributed.run", f"--nproc-per-node={launch.processes}", *meeting)
+    options = [f"--nproc-per-node={launch.processes}", f"--log-dir={node.scratch}", *meeting]
+    return node.command("torch.distributed.run", *options)
 
 
 def deepspeed(node: Node) -> list[str]:
@@ -91,7 +98,7 @@ def accelerate(node: Node) -> list[str]:
     # A preview has no folder.
     if file.parent.is_dir():
         file.write_text(json.dumps(config))
-    return node.command("accelerate.commands.launch", f"--config_file={file}")
+    return node.command("accelerate.commands.launch", f"--config_file={file}", f"--log_dir={node.scratch}")
 
 
 LAUNCHERS: dict[str, Callable[[Node], list[str]]] = {
