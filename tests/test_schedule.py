@@ -51,6 +51,17 @@ def test_ranks_get_like_numbers_of_tokens():
 
 
 @pytest.mark.parametrize(
+    "example",
+    [lambda length: Example([0], [0] * length), lambda length: Example([0], [], rejected=Example([0] * length, []))],
+    ids=["response", "rejected"],
+)
+def test_tokens_outside_the_input_count_towards_a_ranks_share(example):
+    examples = [example(length) for length in (10, 90, 20, 30, 40)]
+    hands = [micro_batches(examples, rank, 2, 8) for rank in range(2)]
+    assert [list(batch.rows) for [batch] in hands] == [[1, 0], [4, 3, 2]]
+
+
+@pytest.mark.parametrize(
     ("interval", "steps"), [(0.05, range(5, 101, 5)), (0.07, range(7, 101, 7)), (0.001, range(1, 101)), (40, [40, 80])]
 )
 def test_an_interval_is_steps_or_a_share_of_the_run(interval, steps):
