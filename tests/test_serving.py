@@ -21,6 +21,7 @@ from tuneloop.registry import champions
 from tuneloop.scaffold.samples import entities_row
 from tuneloop.serving.app import Limits
 from tuneloop.serving.batcher import Batcher, Busy
+from tuneloop.serving.follower import Follower
 from tuneloop.serving.loaded import target
 from tuneloop.serving.server import server
 
@@ -91,6 +92,17 @@ def test_no_request_fails_through_a_promotion_and_a_rollback(two_versions):
         finally:
             over.set()
         assert [each.exception() for each in load] == [None] * 4
+
+
+def test_a_model_that_generates_padded_says_so(two_versions, lab, caplog):
+    caplog.set_level("INFO", "tuneloop")
+    Follower(target(two_versions.project, "tiny/1"), poll_seconds=1)
+    assert "padded" not in caplog.text
+    lab.use("gpt_neo").run()
+    assert "gpt_neo, so generation is padded" in caplog.text
+    caplog.clear()
+    Follower(target(lab.project, "tiny/1"), poll_seconds=1)
+    assert caplog.text.count("gpt_neo, so generation is padded") == 1
 
 
 def test_every_route_gives_what_was_evaluated(two_versions, clients):

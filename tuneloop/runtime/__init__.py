@@ -1,8 +1,8 @@
 """Templating, generation and scoring, the same for training data, evaluation and serving.
 
 This folder is copied into every registered version, under another name. So it imports nothing else from tuneloop, and
-its own modules only relatively. A later tuneloop serves earlier copies, through `load`, `predict`, `answer` and
-`watch`.
+its own modules only relatively. A later tuneloop serves earlier copies, through `load`, `predict`, `answer`,
+`watch` and `notes`.
 """
 
 from pathlib import Path

@@ -101,6 +101,8 @@ class Generator:
         self.network = network.eval()
         self.prompter = prompter
         self.context = context_of(network)
+        plain = f"Packing is not known to be exact for this {network.config.model_type}, so generation is padded."
+        self.notes = [] if can_pack(network) else [plain]
         quicken(network)
         freeze(network, Decoding.batch_size)
         network.generation_config = generation_config(network, prompter.stop_ids, prompter.tokenizer.pad_token_id)

@@ -17,7 +17,7 @@ class Follower:
 
     def __init__(self, target: Target, poll_seconds: float) -> None:
         self.target, self.poll_seconds, self.over = target, poll_seconds, Event()
-        self.current = Loaded(target.versions, target.version())
+        self.current = self._load()
         self.problem: str | None = None
         if target.alias:
             Thread(target=self._follow, args=[target.alias], daemon=True).start()
@@ -25,12 +25,17 @@ class Follower:
     def stop(self) -> None:
         self.over.set()
 
+    def _load(self) -> Loaded:
+        loaded = Loaded(self.target.versions, self.target.version())
+        for note in loaded.notes:
+            log.info("%s", note)
+        return loaded
+
     def _follow(self, alias: str) -> None:
-        versions = self.target.versions
         while not self.over.wait(self.poll_seconds * (PAUSE_AFTER_A_FAULT if self.problem else 1)):
             try:
-                if versions.number_of(alias) != self.current.version:
-                    self.current = Loaded(versions, self.target.version())
+                if self.target.versions.number_of(alias) != self.current.version:
+                    self.current = self._load()
                     log.info("Now serving version %d.", self.current.version)
                 self.problem = None
             except Exception as error:  # noqa: BLE001 (whatever went wrong, the old version must go on)

@@ -53,6 +53,7 @@ class Loaded:
         self.name, self.version, self.runtime = versions.name, version.version, model.unwrap_python_model().model
         self.defaults = {spec.name: spec.default for spec in model.metadata.get_params_schema()}
         self.writes = hasattr(self.runtime, "answer")
+        self.notes: Sequence[str] = getattr(self.runtime, "notes", ())
 
     def show_drafts(self, show: Callable[[str], None]) -> None:
         """Those of a diffusion model. Others have none."""

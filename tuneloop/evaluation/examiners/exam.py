@@ -23,7 +23,6 @@ from tuneloop.recipes.objectives.base import E
 from tuneloop.recipes.objectives.likelihood import Likelihood
 from tuneloop.rewards.exchange import Exchange
 from tuneloop.runtime import Decoding, Generation, Generator, Prompter, in_batches, serving_dtype
-from tuneloop.runtime.packing import can_pack
 
 SEED = 0
 WRITTEN_AT_ONCE = 8
@@ -54,9 +53,8 @@ class Exam:
     def generate(self, network: Any) -> tuple[list[Answer], Encoder]:
         """Answers to the rows that this model can take, through the runtime that serves it."""
         generator, job = Generator(network, self.prompter), self.job
-        if not can_pack(network):
-            kind = network.config.model_type
-            self.world.emit(Notice(text=f"Packing is not known to be exact for this {kind}, so generation is padded."))
+        for note in generator.notes:
+            self.world.emit(Notice(text=note))
         # Only the model's own context bounds an example, so two models are scored on the same response however
         # long their templates are.
         encoder = RECIPES[job.recipe].encoder(self.prompter, int(min(generator.context, 2**31)), job.max_target_length)
